@@ -1,0 +1,85 @@
+// What every binding.cc needs from Paddle. Kernels never include this file.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <vector>
+
+#include "common/device.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/include/api.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/utils/pybind.h"
+
+namespace paddle_moe {
+
+using paddle::DataType;
+using paddle::Tensor;
+using paddle::experimental::empty;
+using OptionalTensor = paddle::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using Shape = std::vector<int64_t>;
+using Shapes = std::vector<Shape>;
+using DataTypes = std::vector<DataType>;
+
+// A static instance adds a family's functions to the Python module.
+struct PythonExports {
+  using Definition = void (*)(pybind11::module_&);
+  explicit PythonExports(Definition definition) { All().push_back(definition); }
+  static std::vector<Definition>& All() {
+    static std::vector<Definition> definitions;
+    return definitions;
+  }
+};
+
+// Makes a tensor's GPU current while it lives: Tensor::stream() answers for the current device, not the tensor's.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Tensor& tensor) : device_(tensor.place().GetDeviceId()) {
+    CheckCuda(cudaGetDevice(&previous_));
+    if (previous_ != device_) CheckCuda(cudaSetDevice(device_));
+    stream_ = static_cast<cudaStream_t>(tensor.stream());
+  }
+  ~DeviceScope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  cudaStream_t stream() const { return stream_; }
+
+ private:
+  int device_, previous_;
+  cudaStream_t stream_;
+};
+
+// The tensor itself if it is contiguous and starts on 16 bytes, as vector loads need; else such a copy.
+inline Tensor Packed(const Tensor& tensor) {
+  if (tensor.numel() == 0) return tensor;
+  if (!tensor.is_contiguous()) return Tensor(tensor).contiguous();
+  if (reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0) return tensor;
+  Tensor copy = empty(tensor.shape(), tensor.dtype(), tensor.place());
+  CheckCuda(cudaMemcpyAsync(copy.data(), tensor.data(), tensor.numel() * phi::SizeOf(tensor.dtype()),
+                            cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(tensor.stream())));
+  return copy;
+}
+
+inline OptionalTensor Packed(const OptionalTensor& tensor) {
+  return tensor ? OptionalTensor(Packed(*tensor)) : OptionalTensor();
+}
+
+// A typed pointer, or null for a tensor that is empty or absent.
+template <typename T = void>
+T* Data(const Tensor& tensor) {
+  return tensor.numel() == 0 ? nullptr : static_cast<T*>(const_cast<void*>(tensor.data()));
+}
+
+template <typename T = void>
+T* Data(const OptionalTensor& tensor) {
+  return tensor ? Data<T>(*tensor) : nullptr;
+}
+
+inline FloatType FloatTypeOf(const Tensor& tensor) {
+  if (tensor.dtype() == DataType::BFLOAT16) return FloatType::kBf16;
+  return tensor.dtype() == DataType::FLOAT16 ? FloatType::kFp16 : FloatType::kFp32;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,72 @@
+// Block quantisation of activations to FP8 (e4m3): 128 values share a scale.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "common/device.h"
+#include "common/numbers.cuh"
+
+namespace paddle_moe {
+
+constexpr float kFp8Max = 448.0f;
+constexpr float kLeastActivationAmax = 1e-10f;
+
+// Rounds to nearest even and saturates; `a` takes the lowest byte.
+__device__ __forceinline__ uint32_t PackFp8(float a, float b, float c, float d) {
+  const uint32_t low = __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
+  const uint32_t high = __nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3);
+  return low | high << 16;
+}
+
+// The largest magnitude in a block that 128 / kCount neighbouring lanes hold. The whole warp must call it.
+template <typename T, int kCount>
+__device__ __forceinline__ float BlockAmax(const Halves<kCount>& values) {
+  using Pair = std::conditional_t<std::is_same_v<T, Bf16>, __nv_bfloat162, __half2>;
+  Pair largest = __habs2(BitCast<Pair>(values.pairs[0]));
+#pragma unroll
+  for (int i = 1; i < kCount / 2; ++i) largest = __hmax2(largest, __habs2(BitCast<Pair>(values.pairs[i])));
+  const float2 both = UnpackPair<T>(BitCast<uint32_t>(largest));
+  float amax = fmaxf(fmaxf(both.x, both.y), kLeastActivationAmax);
+  if constexpr (kCount * 32 == kScaleBlock) {
+    return __uint_as_float(__reduce_max_sync(kFullWarp, __float_as_uint(amax)));  // Positive floats order as integers.
+  } else {
+#pragma unroll
+    for (int step = 1; step < kScaleBlock / kCount; step *= 2)
+      amax = fmaxf(amax, __shfl_xor_sync(kFullWarp, amax, step));
+    return amax;
+  }
+}
+
+// numerator / divisor as IEEE division rounds it, given a reciprocal that is right to an ulp: one Newton step.
+__device__ __forceinline__ float Divide(float numerator, float divisor, float reciprocal) {
+  const float estimate = numerator * reciprocal;
+  return fmaf(-fmaf(estimate, divisor, -numerator), reciprocal, estimate);
+}
+
+// A float32 scale: amax / 448, with codes (x * 448) / amax.
+struct FloatScale {
+  float amax, reciprocal;
+  __device__ explicit FloatScale(float block_amax) : amax(block_amax) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(amax));
+  }
+  __device__ float value() const { return Divide(amax, kFp8Max, 1.0f / kFp8Max); }
+  __device__ float Apply(float x) const { return Divide(x * kFp8Max, amax, reciprocal); }
+};
+
+template <int kCount>
+struct alignas(kCount >= 16 ? 16 : kCount) Fp8Codes {
+  uint32_t quads[kCount / 4];
+};
+
+template <typename T, int kCount, typename Scale>
+__device__ __forceinline__ Fp8Codes<kCount> Quantize(const Halves<kCount>& values, const Scale& scale) {
+  Fp8Codes<kCount> codes;
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    const float2 low = UnpackPair<T>(values.pairs[2 * i]), high = UnpackPair<T>(values.pairs[2 * i + 1]);
+    codes.quads[i] = PackFp8(scale.Apply(low.x), scale.Apply(low.y), scale.Apply(high.x), scale.Apply(high.y));
+  }
+  return codes;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,50 @@
+// Conversions between float32 and pairs of 16-bit values held in one register.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace paddle_moe {
+
+using Bf16 = __nv_bfloat16;
+using Fp16 = __half;
+
+constexpr unsigned kFullWarp = 0xffffffffu;
+
+template <typename To, typename From>
+__device__ __forceinline__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Rounds to nearest even; `low` takes the lower address.
+template <typename T>
+__device__ __forceinline__ uint32_t PackPair(float low, float high) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return BitCast<uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ float2 UnpackPair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    return __half22float2(BitCast<__half2>(pair));
+  }
+}
+
+// kCount consecutive 16-bit values, moved as one vector.
+template <int kCount>
+struct alignas(kCount >= 8 ? 16 : kCount * 2) Halves {
+  uint32_t pairs[kCount / 2];
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,142 @@
+"""Compiles `custom_ops` for the installed Paddle.
+
+`paddle.utils.cpp_extension` supplies the flags and ninja runs the compilers: Paddle's own driver rebuilds every file,
+carries on after an error, and cannot add the `a` to a target.
+"""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import paddle
+
+from paddle_moe import extension
+
+PACKAGE = Path(__file__).resolve().parent
+SOURCES = PACKAGE / "custom_ops" if (PACKAGE / "custom_ops").is_dir() else PACKAGE.parent / "custom_ops"
+LEAST_CUDA = (12, 6)
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be built; the message says what to do."""
+
+
+def find_nvcc() -> Path | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    found = (
+        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
+    return Path(found) if found else None
+
+
+def parse_targets(arch_list: str) -> list[str]:
+    """Turn a list such as "8.0;9.0 90a" into distinct nvcc targets: ["80", "90a"]."""
+    capabilities = set()
+    for entry in re.findall(r"[^\s,;]+", arch_list):
+        match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", entry)
+        if not match or int(match[1]) < 8:
+            raise BuildError(f"Cannot build for {entry!r}: give compute capabilities from 8.0 on, such as 9.0 or 90a.")
+        capabilities.add(int(match[1] + match[2]))
+    return [f"{capability}a" if capability >= 90 else str(capability) for capability in sorted(capabilities)]
+
+
+def choose_targets() -> list[str]:
+    """The targets in PADDLE_CUDA_ARCH_LIST, else this machine's GPUs, else Hopper."""
+    requested = parse_targets(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""))
+    return requested or parse_targets(" ".join(extension.installed_gpus())) or ["90a"]
+
+
+def _cuda_home(nvcc: Path) -> Path:
+    """Ask nvcc for its toolkit, since it may be a link or a wrapper script; refuse one that is too old."""
+    release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+    if not release or (int(release[1]), int(release[2])) < LEAST_CUDA:
+        raise BuildError(
+            f"{nvcc} is older than CUDA {LEAST_CUDA[0]}.{LEAST_CUDA[1]}. Set CUDA_HOME to a newer toolkit."
+        )
+    plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
+    return Path(re.findall(r"#\$ TOP=(.*)", plan)[0]).resolve()
+
+
+def _build_tool(package: str) -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError(f"{package} is missing. Run `python setup_ops.py install` in the checkout.") from None
+
+
+def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
+    from paddle.utils.cpp_extension import CUDAExtension
+
+    cuda = _cuda_home(nvcc)
+    with mock.patch.dict(os.environ, CUDA_HOME=str(cuda), PADDLE_CUDA_ARCH_LIST=""):
+        paddle_flags = CUDAExtension(["binding.cc"], extra_compile_args={"cxx": [], "nvcc": []})
+    cutlass = _build_tool("nvidia-cutlass").locate_file("cutlass_library/source/include")
+    cache = ["ccache"] if shutil.which("ccache") else []
+    cxx = os.environ.get("CXX", "g++")
+    shared = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
+    device = [
+        *(*cache, str(nvcc), *shared, "-O3", "--expt-relaxed-constexpr", "-isystem", str(cutlass)),
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets),
+        *shlex.split(os.environ.get("NVCCFLAGS", "")),
+    ]
+    host = [
+        *(*cache, cxx, *shared, "-O1", "-fPIC", "-fvisibility=hidden", *paddle_flags.extra_compile_args["cxx"]),
+        "-DPADDLE_WITH_CUDA" if gpu_wheel else "-DPADDLE_WITH_CUSTOM_DEVICE",
+        *(f"-I{folder}" for folder in paddle_flags.include_dirs),
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+    ]
+    libraries = [
+        *(f"-L{folder}" for folder in [*paddle_flags.library_dirs, cuda / "lib"]),
+        *(f"-Wl,-rpath,{folder}" for folder in [*paddle_flags.runtime_library_dirs, cuda / "lib"]),
+        *paddle_flags.extra_link_args,
+    ]
+
+    def escaped(text: object) -> str:
+        return re.sub(r"([$ :])", r"$\1", str(text))
+
+    lines = []
+    for rule, command in (("cu", device), ("cc", host)):
+        lines += [f"rule {rule}", f"  command = {escaped(shlex.join(command))} -MD -MF $out.d -c $in -o $out"]
+        lines += ["  depfile = $out.d", "  deps = gcc", "  description = $out"]
+    lines += ["rule link", f"  command = {cxx} -shared -s $in {escaped(shlex.join(libraries))} -o $out"]
+    lines += ["  description = $out"]
+    objects: dict[str, list[str]] = {"cu": [], "cc": []}
+    for rule, names in objects.items():
+        for source in sorted(SOURCES.glob(f"*/*.{rule}")):
+            names.append(f"{source.relative_to(SOURCES)}.o")
+            lines.append(f"build {names[-1]}: {rule} {escaped(source)}")
+    lines.append(f"build bindings: phony {' '.join(objects['cc'])}")
+    lines.append(f"build {extension.LIBRARY.name}: link {' '.join(objects['cu'] + objects['cc'])}")
+    return "\n".join(lines) + "\n"
+
+
+def compile_goal(goal: str, folder: Path, targets: list[str], gpu_wheel: bool) -> None:
+    """Bring one ninja goal in `folder` up to date: the library's file name, "bindings", or an object file."""
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise BuildError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to where it is.")
+    _build_tool("ninja")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text(_ninja_file(nvcc, targets, gpu_wheel))
+    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    if subprocess.run([sys.executable, "-m", "ninja", "-C", folder, "-j", jobs, goal]).returncode:
+        raise BuildError("The kernels did not compile; the compiler's message is above.")
+
+
+def build(folder: Path | None = None) -> list[str]:
+    """Build the kernels in `folder`, install them in the package, and return the targets."""
+    folder = folder or SOURCES.parent / "build" / "kernels"
+    targets = choose_targets()
+    compile_goal(extension.LIBRARY.name, folder, targets, paddle.is_compiled_with_cuda())
+    extension.LIBRARY.unlink(missing_ok=True)  # Writing into the old file would crash processes that have it loaded.
+    shutil.copy(folder / extension.LIBRARY.name, extension.LIBRARY)
+    extension.MANIFEST.write_text(json.dumps({"built_for": extension.environment(), "targets": targets}))
+    return targets

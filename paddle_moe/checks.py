@@ -1,0 +1,63 @@
+"""Argument checks. Each refusal names the argument, the value given and what is accepted."""
+
+from collections.abc import Collection, Sequence
+
+import paddle
+
+FP8 = paddle.float8_e4m3fn
+HALF_TYPES = (paddle.bfloat16, paddle.float16)
+FLOAT_TYPES = (*HALF_TYPES, paddle.float32)
+INDEX_TYPES = (paddle.int32, paddle.int64)
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32
+
+
+def dtype_name(dtype: paddle.dtype) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
+def check_tensor(
+    name: str,
+    value: paddle.Tensor,
+    dtypes: Collection[paddle.dtype],
+    shape: Sequence[int | str] | None = None,
+    beside: paddle.Tensor | None = None,
+) -> list[int]:
+    """Check a tensor's dtype, its shape and that it is on the device of `beside`, and return the shape.
+
+    A string in `shape` names an axis of any length. Axes that a static graph leaves open (-1) match anything.
+    """
+    if not isinstance(value, (paddle.Tensor, paddle.pir.Value)):
+        raise TypeError(f"{name} must be a paddle.Tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(value.dtype)}")
+    actual = value.shape
+    if shape is not None and not _matches(actual, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
+    if isinstance(beside, paddle.Tensor) and isinstance(value, paddle.Tensor) and not value.place._equals(beside.place):
+        raise ValueError(f"{name} is on {value.place}, but must be on {beside.place}")
+    return actual
+
+
+def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    if len(actual) != len(wanted):
+        return False
+    for size, want in zip(actual, wanted, strict=True):
+        if size != want and not isinstance(want, str) and size >= 0 and want >= 0:
+            return False
+    return True
+
+
+def check_int(name: str, value: int, least: int, most: int | None = None, multiple_of: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least or (most is not None and value > most):
+        accepted = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {accepted}, not {value}")
+    if value % multiple_of:
+        raise ValueError(f"{name} must be a multiple of {multiple_of}, not {value}")
+
+
+def check_choice(name: str, value: object, accepted: Collection[object]) -> None:
+    if value not in accepted:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, accepted))}, not {value!r}")

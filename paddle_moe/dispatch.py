@@ -1,0 +1,53 @@
+"""Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.jit.marker import unified
+
+from paddle_moe import extension
+
+
+class _NoBackward(paddle.autograd.PyLayer):
+    """Keeps outputs in the autograd graph, so that `backward` fails instead of skipping this op."""
+
+    @staticmethod
+    def forward(context: Any, compute: Callable[[], Any], *tracked: paddle.Tensor) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(context: Any, *gradients: paddle.Tensor) -> None:
+        raise RuntimeError("paddle_moe is for inference: its ops and layers have no gradients.")
+
+
+def call_kernel(name: str, *args: Any) -> Any:
+    """Run the op registered as `paddle_moe_<name>`: a tensor comes back bare, several as a list."""
+    module = extension.kernels()
+    if isinstance(args[0], paddle.Tensor):
+        outputs = getattr(module, name)(*args)
+    else:
+        outputs = paddle._C_ops._run_custom_op(f"paddle_moe_{name}", *args)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        return reference(*args)
+
+
+def without_backward(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, whose outputs raise if a gradient is ever sent back through them."""
+    if paddle.is_grad_enabled():
+        tracked = [arg for arg in args if isinstance(arg, paddle.Tensor) and not arg.stop_gradient]
+        if tracked:
+            return _NoBackward.apply(lambda: function(*args), *tracked)
+    return function(*args)
+
+
+@unified
+def run(name: str, reference: Callable[..., Any], *args: Any) -> Any:
+    """Run kernel `name` if the first argument is on an NVIDIA GPU, else `reference`, with the same arguments."""
+    if extension.capability(args[0]):
+        return without_backward(call_kernel, name, *args)
+    return without_backward(call_reference, reference, *args)

@@ -1,0 +1,84 @@
+"""Loads the compiled kernels and tells which tensors they can serve."""
+
+import functools
+import importlib
+import json
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from types import ModuleType
+
+import paddle
+
+from paddle_moe.version import VERSION
+
+LIBRARY = Path(__file__).with_name("_kernels.so")
+MANIFEST = LIBRARY.with_suffix(".json")
+HOW_TO_BUILD = "Run `paddle-moe build`, or `python setup_ops.py install` in the checkout."
+
+
+def environment() -> str:
+    """All that a build depends on besides the GPU."""
+    wheel = "paddlepaddle-gpu" if paddle.is_compiled_with_cuda() else "paddlepaddle"
+    python = ".".join(platform.python_version_tuple()[:2])
+    return f"paddle_moe {VERSION}, {wheel} {paddle.__version__}, Python {python}"
+
+
+def installed_gpus() -> list[str]:
+    """The compute capability of each NVIDIA GPU in this machine, such as "9.0", whether or not Paddle can use it."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = subprocess.run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"], capture_output=True)
+    return query.stdout.decode().split() if query.returncode == 0 else []
+
+
+def is_built() -> bool:
+    return LIBRARY.exists() and MANIFEST.exists()
+
+
+def built_targets() -> list[str]:
+    return json.loads(MANIFEST.read_text())["targets"] if is_built() else []
+
+
+@functools.cache
+def kernels() -> ModuleType:
+    """The extension module. Loading it registers the `paddle_moe_<name>` ops."""
+    if not is_built():
+        raise RuntimeError(f"paddle_moe's CUDA kernels are not built. {HOW_TO_BUILD}")
+    built_for = json.loads(MANIFEST.read_text())["built_for"]
+    if built_for != environment():
+        raise RuntimeError(f"The kernels were built for {built_for}, but this is {environment()}. {HOW_TO_BUILD}")
+    from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+    load_op_meta_info_and_register_op(str(LIBRARY))
+    return importlib.import_module("paddle_moe._kernels")
+
+
+_capabilities: dict[str, int] = {}
+
+
+def capability(tensor: paddle.Tensor) -> int:
+    """The compute capability (90 for Hopper) of the NVIDIA GPU that holds `tensor`, or 0 on any other device.
+
+    While a static graph is traced, tensors have no place and the default device counts.
+    """
+    place = tensor.place if isinstance(tensor, paddle.Tensor) else paddle.framework._current_expected_place_()
+    key = str(place)
+    if key not in _capabilities:
+        _capabilities[key] = _ask_cuda(place)
+    return _capabilities[key]
+
+
+def _ask_cuda(place: paddle.base.core.Place) -> int:
+    with paddle.base.dygraph.guard(place):
+        probe = paddle.empty([1], "uint8")
+    # A device plug-in may be any maker's, so only CUDA can tell whether the memory is its own.
+    is_cuda = probe.place.is_gpu_place() and not paddle.is_compiled_with_rocm()
+    if not (is_cuda or (probe.place.is_custom_place() and is_built())):
+        return 0
+    found: int = kernels().compute_capability(probe)
+    if found and str(found) not in [target.rstrip("a") for target in built_targets()]:
+        targets = ", ".join(f"sm{target}" for target in built_targets())
+        raise RuntimeError(f"The kernels were built for {targets}, but {place} is sm{found}. {HOW_TO_BUILD}")
+    return found

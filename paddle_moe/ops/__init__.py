@@ -1,0 +1,1 @@
+"""Operators under the names that FastDeploy, DeepGEMM and FlashAttention give them."""

@@ -1,0 +1,1 @@
+"""The operators in plain Paddle: the CPU path, and the oracle of the GPU tests."""

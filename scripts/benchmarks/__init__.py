@@ -1,0 +1,1 @@
+"""Each module but `harness` has `cases()`, which yields `harness.Case`s."""
