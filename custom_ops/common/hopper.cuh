@@ -1,0 +1,61 @@
+// The pieces of a warp-specialised Hopper kernel that CuTe's arch headers leave to their user.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+
+#include <utility>
+
+#include "common/async_copy.cuh"
+
+namespace paddle_moe {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+constexpr int kWarpgroupThreads = 128;
+
+// A position in a ring of stages. Consumers wait on `full` with `phase`, producers on `empty` with `phase ^ 1`.
+struct RingCursor {
+  int stage = 0;
+  uint32_t phase = 0;
+  __device__ void Advance(int num_stages) {
+    if (++stage == num_stages) stage = 0, phase ^= 1;
+  }
+};
+
+// The offset of a row's 16-byte chunk in a tile of 128-byte rows, as TMA's and WGMMA's 128-byte swizzle place it.
+__device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
+
+// Describes such a tile, aligned to 1024 bytes, to WGMMA. Adding n to the result moves its start by 16 n bytes.
+// `leading_bytes` matters only to an MN-major operand wider than one 128-byte row.
+__device__ __forceinline__ uint64_t SwizzledTileDescriptor(uint32_t shared, uint32_t leading_bytes = 16) {
+  constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
+  return ((shared & 0x3ffff) >> 4 | leading_bytes >> 4 << 16) | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+// Stops the compiler from moving uses of WGMMA's registers across this point.
+template <typename T, int kCount>
+__device__ __forceinline__ void FenceRegisters(T (&registers)[kCount]) {
+#pragma unroll
+  for (T& value : registers) cute::warpgroup_fence_operand(value);
+}
+
+template <typename Atom, int kCount, size_t... kIndices>
+__device__ __forceinline__ void Wgmma(uint64_t a, uint64_t b, float (&sums)[kCount], bool accumulate,
+                                      std::index_sequence<kIndices...>) {
+  using cute::SM90::GMMA::ScaleOut;
+  Atom::fma(a, b, sums[kIndices]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
+}
+
+// Issues one of CuTe's WGMMA atoms whose operands are both in shared memory.
+template <typename Atom, int kCount>
+__device__ __forceinline__ void Wgmma(uint64_t a, uint64_t b, float (&sums)[kCount], bool accumulate) {
+  Wgmma<Atom>(a, b, sums, accumulate, std::make_index_sequence<kCount>());
+}
+
+}  // namespace paddle_moe
