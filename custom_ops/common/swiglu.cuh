@@ -1,17 +1,27 @@
-// SwiGLU on pairs of 16-bit values.
+// The sigmoid, and SwiGLU on pairs of 16-bit values.
 #pragma once
 
 #include "common/numbers.cuh"
 
 namespace paddle_moe {
 
-__device__ __forceinline__ float Swiglu(float gate, float up) {
+// Both are right to about two ulps, and flush subnormals to zero.
+__device__ __forceinline__ float FastExp(float x) {
   constexpr float kLog2E = 1.4426950408889634f;
-  float decay, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(gate * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + decay));
-  return up * gate * sigmoid;
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+  return result;
 }
+
+__device__ __forceinline__ float FastReciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float Sigmoid(float x) { return FastReciprocal(1.0f + FastExp(-x)); }
+
+__device__ __forceinline__ float Swiglu(float gate, float up) { return up * gate * Sigmoid(gate); }
 
 template <typename T>
 __device__ __forceinline__ uint32_t SwigluPair(uint32_t gates, uint32_t ups) {

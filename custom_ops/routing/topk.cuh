@@ -1,0 +1,253 @@
+// Top-k routing of one token by one warp.
+//
+// Lane l holds experts l * kPerLane onwards, so the lower lane wins a tie. Each lane sorts its own keys once; a round
+// is then one warp-wide maximum and one vote. Keys travel without their ids, which are looked up once at the end.
+#pragma once
+
+#include <cfloat>
+#include <climits>
+#include <cmath>
+
+#include "common/numbers.cuh"
+#include "common/swiglu.cuh"
+#include "routing/rule.h"
+
+namespace paddle_moe {
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+// Calls `function` with the least kPerLane that covers `num_experts`, as a std::integral_constant.
+template <typename Function>
+void DispatchPerLane(int num_experts, Function&& function) {
+  if (num_experts <= 64) return function(std::integral_constant<int, 2>());
+  if (num_experts <= 128) return function(std::integral_constant<int, 4>());
+  if (num_experts <= 256) return function(std::integral_constant<int, 8>());
+  if (num_experts <= 512) return function(std::integral_constant<int, 16>());
+  function(std::integral_constant<int, 32>());
+}
+
+namespace topk {
+
+constexpr int kNoExpert = INT_MIN;  // below the key of -infinity
+
+__device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
+
+// Turns a float's bits into an integer of the same order, and back.
+__device__ __forceinline__ int Reorder(int bits) { return bits ^ ((bits >> 31) & INT_MAX); }
+
+// Adding zero makes -0 tie with +0.
+__device__ __forceinline__ float Comparable(float score) { return fabsf(score) < INFINITY ? score + 0.0f : -INFINITY; }
+
+// This lane's share of a row, with `filler` past the row's end.
+template <int kPerLane>
+__device__ __forceinline__ void LoadShare(const float* row, int width, float filler, float (&values)[kPerLane]) {
+  constexpr int kVector = kPerLane < 4 ? kPerLane : 4;
+  struct alignas(4 * kVector) Vector {
+    float items[kVector];
+  };
+  const int first = LaneIndex() * kPerLane;
+  if (width == 32 * kPerLane) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; i += kVector) {
+      const Vector vector = *reinterpret_cast<const Vector*>(row + first + i);
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) values[i + j] = vector.items[j];
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) values[i] = first + i < width ? row[first + i] : filler;
+  }
+}
+
+// A bitonic network.
+template <int kCount>
+__device__ __forceinline__ void SortDescending(int (&keys)[kCount]) {
+#pragma unroll
+  for (int run = 2; run <= kCount; run *= 2) {
+#pragma unroll
+    for (int step = run / 2; step > 0; step /= 2) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i & step) continue;
+        const int larger = max(keys[i], keys[i | step]), smaller = min(keys[i], keys[i | step]);
+        keys[i] = i & run ? smaller : larger;
+        keys[i | step] = i & run ? larger : smaller;
+      }
+    }
+  }
+}
+
+struct BestTwo {
+  float first = -INFINITY, second = -INFINITY;
+  __device__ void Add(float value) {
+    second = fmaxf(second, fminf(first, value));
+    first = fmaxf(first, value);
+  }
+};
+
+// Lowers the merits outside the best groups to -infinity. False if too few groups have a finite score.
+template <int kPerLane, typename MeritOf>
+__device__ __forceinline__ bool KeepBestGroups(float (&merits)[kPerLane], MeritOf merit_of, const RoutingRule& rule) {
+  // A team of 2^team_bits lanes scores each group. In the usual shapes it already holds just that group's experts.
+  const int lane = LaneIndex(), team_bits = __clz(rule.num_groups - 1) - 27, team = 1 << team_bits;
+  const int group = lane >> team_bits;
+  const bool in_place = rule.num_groups * team * kPerLane == rule.num_experts;
+  BestTwo best;
+  int group_size = 0;
+  if (in_place) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) best.Add(merits[i]);
+  } else {
+    group_size = rule.num_experts / rule.num_groups;
+    const int end = min((group + 1) * group_size, rule.num_experts);
+#pragma unroll 1
+    for (int expert = group * group_size + lane % team; expert < end; expert += team)
+      best.Add(Comparable(merit_of(expert)));
+  }
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    if (step >= team) break;
+    const float second = __shfl_xor_sync(kFullWarp, best.second, step);
+    best.Add(__shfl_xor_sync(kFullWarp, best.first, step));
+    best.second = fmaxf(best.second, second);
+  }
+  const float score = Comparable(best.first + best.second);
+  int rank = 0;
+#pragma unroll 1
+  for (int base = 0; base < rule.num_groups; base += 8) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int other = base + i;
+      const float rival = __shfl_sync(kFullWarp, score, other << team_bits);
+      rank += other < rule.num_groups && (other < group ? rival >= score : rival > score);
+    }
+  }
+  const bool kept = rank < rule.top_groups && score > -INFINITY;
+  const unsigned kept_lanes = __ballot_sync(kFullWarp, kept);
+  unsigned kept_slots = kept ? ~0u : 0;
+  if (!in_place) {
+    kept_slots = 0;
+#pragma unroll 1
+    for (int i = 0; i < kPerLane; ++i) {
+      const int owner = min((lane * kPerLane + i) / group_size, rule.num_groups - 1);
+      kept_slots |= (kept_lanes >> (owner << team_bits) & 1) << i;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) merits[i] = kept_slots >> i & 1 ? merits[i] : -INFINITY;
+  return __popc(kept_lanes) == rule.top_groups << team_bits;
+}
+
+// Lane j < top_k gets the expert with the j-th largest merit; the others get some expert in range.
+template <int kPerLane>
+__device__ __forceinline__ int BestExperts(const float (&merits)[kPerLane], int top_k) {
+  const int lane = LaneIndex();
+  int keys[kPerLane], queue[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) queue[i] = keys[i] = Reorder(__float_as_int(merits[i]));
+  SortDescending(queue);
+  const unsigned lanes_to_here = (2u << lane) - 1;
+  int chosen_key = 0;
+  unsigned holders = 0;
+#pragma unroll 2
+  for (int round = 0; round < top_k; ++round) {
+    const int best = __reduce_max_sync(kFullWarp, queue[0]);
+    const unsigned tied = __ballot_sync(kFullWarp, queue[0] == best);
+    if ((tied & lanes_to_here) == 1u << lane) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) queue[i] = i + 1 < kPerLane ? queue[i + 1] : kNoExpert;
+    }
+    if (lane == round) chosen_key = best, holders = tied;
+  }
+  const int holder = __ffs(holders) - 1;
+  unsigned slots = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) slots |= unsigned{__shfl_sync(kFullWarp, keys[i], holder) == chosen_key} << i;
+  int expert = holder * kPerLane + __ffs(slots) - 1;
+  // Equal keys of one lane were chosen in consecutive rounds, and all found the first one's slot.
+  const bool repeats = __shfl_up_sync(kFullWarp, expert, 1) == expert && lane > 0 && lane < top_k;
+  if (const unsigned repeating = __ballot_sync(kFullWarp, repeats)) {
+#pragma unroll 1
+    for (int earlier = lane; repeating >> earlier & 1; --earlier) slots &= slots - 1;
+    expert = holder * kPerLane + __ffs(slots) - 1;
+  }
+  return lane < top_k ? expert : 0;
+}
+
+// Renormalises and scales the chosen scores. They are summed in pairs of neighbours, as the reference does.
+__device__ __forceinline__ float FinalWeight(float score, const RoutingRule& rule) {
+  if (rule.renormalize) {
+    float sum = LaneIndex() < rule.top_k ? score : 0.0f;
+#pragma unroll
+    for (int step = 1; step < 8; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+    if (rule.top_k > 8) {
+      sum += __shfl_xor_sync(kFullWarp, sum, 8);
+      sum += __shfl_xor_sync(kFullWarp, sum, 16);
+    }
+    sum = rule.scoring == Scoring::kSigmoid ? sum + 1e-20f : fmaxf(sum, FLT_MIN);
+    if (LaneIndex() < rule.top_k) score /= sum;
+  }
+  return score * rule.scaling_factor;
+}
+
+// Chooses by merit (score plus bias) and weighs by score. `merits` is this lane's share, not finite past the last
+// expert; the two functions answer for any expert.
+template <int kPerLane, typename MeritOf, typename ScoreOf>
+__device__ __forceinline__ Choice Choose(float (&merits)[kPerLane], MeritOf merit_of, ScoreOf score_of,
+                                         const RoutingRule& rule, bool by_groups) {
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) merits[i] = Comparable(merits[i]);
+  if (by_groups && !KeepBestGroups(merits, merit_of, rule)) return {LaneIndex(), 1.0f / rule.top_k};
+  const int expert = BestExperts(merits, rule.top_k);  // Slots past the end lose every tie, so they are never chosen.
+  return {expert, FinalWeight(score_of(expert), rule)};
+}
+
+template <int kPerLane>
+__device__ __forceinline__ Choice ChooseFromLogits(const float* logits, const float* bias, const RoutingRule& rule,
+                                                   bool by_groups) {
+  float merits[kPerLane], biases[kPerLane];
+  LoadShare(logits, rule.num_experts, -INFINITY, merits);
+  if (bias) {
+    LoadShare(bias, rule.num_experts, -INFINITY, biases);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) biases[i] = LaneIndex() * kPerLane + i < rule.num_experts ? 0.0f : -INFINITY;
+  }
+  const bool softmax = rule.scoring == Scoring::kSoftmax;
+  float peak = merits[0], share = 1.0f;
+  if (softmax) {
+#pragma unroll
+    for (int i = 1; i < kPerLane; ++i) peak = fmaxf(peak, merits[i]);
+    peak = __int_as_float(Reorder(__reduce_max_sync(kFullWarp, Reorder(__float_as_int(peak)))));
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) sum += merits[i] = FastExp(merits[i] - peak);
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+    share = FastReciprocal(sum);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) merits[i] = Sigmoid(merits[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) merits[i] = fmaf(merits[i], share, biases[i]);
+  const auto score_of = [&](int expert) {
+    return softmax ? FastExp(logits[expert] - peak) * share : Sigmoid(logits[expert]);
+  };
+  const auto merit_of = [&](int expert) { return score_of(expert) + (bias ? bias[expert] : 0.0f); };
+  return Choose(merits, merit_of, score_of, rule, by_groups);
+}
+
+}  // namespace topk
+
+// The whole warp calls this for one token, and lane j < top_k gets its j-th choice. `bias` may be null. Both rows start
+// on 16 bytes if they fill the warp (num_experts == 32 * kPerLane). Ids are distinct and in range whatever they hold.
+template <int kPerLane>
+__device__ __forceinline__ Choice RouteToken(const float* logits, const float* bias, const RoutingRule& rule) {
+  return topk::ChooseFromLogits<kPerLane>(logits, bias, rule, rule.num_groups > 1);
+}
+
+}  // namespace paddle_moe

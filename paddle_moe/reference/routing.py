@@ -1,0 +1,85 @@
+"""Top-k routing. Ties go to the lower index, and a merit (score plus bias) that is not finite counts as -infinity."""
+
+import math
+
+import paddle
+import paddle.nn.functional as F
+
+_LEAST_NORMAL = 2.0**-126
+
+
+def _comparable(merits: paddle.Tensor) -> paddle.Tensor:
+    return paddle.where(paddle.isfinite(merits), merits, paddle.full_like(merits, -math.inf))
+
+
+def _order(merits: paddle.Tensor) -> paddle.Tensor:
+    # `topk` breaks ties arbitrarily.
+    return paddle.argsort(-merits, axis=-1, stable=True)
+
+
+def _keep_best_groups(merits: paddle.Tensor, num_groups: int, top_groups: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The merits with -infinity outside the best groups, and whether each row has enough groups with a finite score."""
+    num_experts = merits.shape[1]
+    groups = merits.reshape([0, num_groups, num_experts // num_groups])
+    ascending = paddle.sort(groups, axis=-1)
+    group_scores = _comparable(ascending[:, :, -1] + ascending[:, :, -2])
+    kept = paddle.argsort(_order(group_scores), axis=-1) < top_groups
+    groups = paddle.where(kept.unsqueeze(-1), groups, paddle.full_like(groups, -math.inf))
+    enough = paddle.isfinite(group_scores).astype("int32").sum(axis=-1, keepdim=True) >= top_groups
+    return groups.reshape([0, num_experts]), enough
+
+
+def _sum_in_pairs(columns: list[paddle.Tensor]) -> paddle.Tensor:
+    """The kernel's order of addition."""
+    if len(columns) == 1:
+        return columns[0]
+    half = 1 << (len(columns) - 1).bit_length() - 1
+    return _sum_in_pairs(columns[:half]) + _sum_in_pairs(columns[half:])
+
+
+def _choose(
+    scores: paddle.Tensor,
+    merits: paddle.Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    groups: tuple[int, int] | None,
+    scaling_factor: float,
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    if scores.shape[0] == 0:
+        return scores[:, :top_k].astype("int64"), scores[:, :top_k]
+    merits = _comparable(merits)
+    if groups is not None:
+        merits, enough = _keep_best_groups(merits, *groups)
+    ids = _order(merits)[:, :top_k]
+    weights = paddle.take_along_axis(scores, ids, axis=1, broadcast=False)
+    if renormalize:
+        total = _sum_in_pairs(paddle.split(weights, top_k, axis=1))
+        weights = weights / (total + 1e-20 if scoring == "sigmoid" else total.clip(min=_LEAST_NORMAL))
+    weights = weights * scaling_factor
+    if groups is not None:
+        ids = paddle.where(enough, ids, paddle.ones_like(ids).cumsum(axis=1) - 1)
+        weights = paddle.where(enough, weights, paddle.full_like(weights, 1 / top_k))
+    return ids, weights
+
+
+def route(
+    logits: paddle.Tensor,
+    bias: paddle.Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    num_groups: int,
+    top_groups: int,
+    scaling_factor: float,
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The int64 ids and float32 weights, each [tokens, top_k], for float32 `logits` [tokens, experts]."""
+    if scoring == "softmax":
+        # `F.softmax` on the CPU floors its exponents at -64.
+        powers = paddle.exp(logits - logits.max(axis=-1, keepdim=True))
+        scores = powers / powers.sum(axis=-1, keepdim=True)
+    else:
+        scores = F.sigmoid(logits)
+    groups = (num_groups, top_groups) if num_groups > 1 else None
+    merits = scores if bias is None else scores + bias
+    return _choose(scores, merits, top_k, scoring, renormalize, groups, scaling_factor)
