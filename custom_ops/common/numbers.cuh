@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/device.h"
+
 namespace paddle_moe {
 
 using Bf16 = __nv_bfloat16;
@@ -38,6 +40,22 @@ __device__ __forceinline__ float2 UnpackPair(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   } else {
     return __half22float2(BitCast<__half2>(pair));
+  }
+}
+
+// Values `index` and `index + 1` of an array whose type is known only at run time; `index` is even.
+__device__ __forceinline__ float2 LoadPair(const void* values, int64_t index, FloatType type) {
+  if (type == FloatType::kFp32) return static_cast<const float2*>(values)[index >> 1];
+  const uint32_t pair = static_cast<const uint32_t*>(values)[index >> 1];
+  return type == FloatType::kBf16 ? UnpackPair<Bf16>(pair) : UnpackPair<Fp16>(pair);
+}
+
+__device__ __forceinline__ void StorePair(void* values, int64_t index, FloatType type, float2 pair) {
+  if (type == FloatType::kFp32) {
+    static_cast<float2*>(values)[index >> 1] = pair;
+  } else {
+    static_cast<uint32_t*>(values)[index >> 1] =
+        type == FloatType::kBf16 ? PackPair<Bf16>(pair.x, pair.y) : PackPair<Fp16>(pair.x, pair.y);
   }
 }
 
