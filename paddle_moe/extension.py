@@ -71,7 +71,7 @@ def capability(tensor: paddle.Tensor) -> int:
 
 
 def _ask_cuda(place: paddle.base.core.Place) -> int:
-    with paddle.base.dygraph.guard(place):
+    with paddle.base.dygraph.guard():  # Its `place` argument is ignored when it comes from a tensor.
         probe = paddle.empty([1], "uint8", device=place)  # The guard takes a tensor's place for the default device.
     # A device plug-in may be any maker's, so only CUDA can tell whether the memory is its own.
     is_cuda = probe.place.is_gpu_place() and not paddle.is_compiled_with_rocm()
