@@ -27,14 +27,16 @@ def check_tensor(
 
     A string in `shape` names an axis of any length. Axes that a static graph leaves open (-1) match anything.
     """
-    if not isinstance(value, (paddle.Tensor, paddle.pir.Value)):
+    eager = isinstance(value, paddle.Tensor)
+    if not eager and not isinstance(value, paddle.pir.Value):
         raise TypeError(f"{name} must be a paddle.Tensor, not {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(value.dtype)}")
     actual = value.shape
     if shape is not None and not _matches(actual, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
-    if isinstance(beside, paddle.Tensor) and isinstance(value, paddle.Tensor) and not value.place._equals(beside.place):
+    # Not `place._equals`, which crashes under `to_static`'s bytecode tracer.
+    if eager and isinstance(beside, paddle.Tensor) and value._place_str != beside._place_str:
         raise ValueError(f"{name} is on {value.place}, but must be on {beside.place}")
     return actual
 
@@ -42,7 +44,7 @@ def check_tensor(
 def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     if len(actual) != len(wanted):
         return False
-    for size, want in zip(actual, wanted, strict=True):
+    for size, want in zip(actual, wanted):  # noqa: B905 (the keyword doubles the time)
         if size != want and not isinstance(want, str) and size >= 0 and want >= 0:
             return False
     return True

@@ -1,0 +1,33 @@
+"""Helpers that work alike on eager tensors and in a static graph, where there are no places, views or strides."""
+
+import paddle
+
+
+def place_of(tensor: paddle.Tensor) -> paddle.base.core.Place | None:
+    """Where to make a tensor that will meet this one."""
+    return tensor.place if isinstance(tensor, paddle.Tensor) else None
+
+
+def length_of(tensor: paddle.Tensor, axis: int) -> int | paddle.Tensor:
+    """An axis's length, as a tensor if the graph leaves it open."""
+    return tensor.shape[axis] if tensor.shape[axis] >= 0 else paddle.shape(tensor)[axis]
+
+
+def indices_along(tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
+    return paddle.arange(length_of(tensor, axis), dtype="int64", device=place_of(tensor))
+
+
+def append_zero_rows(tensor: paddle.Tensor, count: int | paddle.Tensor) -> paddle.Tensor:
+    """`count` more entries on the first axis."""
+    return paddle.concat([tensor, paddle.zeros([count, *tensor.shape[1:]], tensor.dtype, device=place_of(tensor))])
+
+
+def column_major(scales: paddle.Tensor, row_multiple: int) -> paddle.Tensor:
+    """The same [..., rows, columns] values, with the columns a multiple of `row_multiple` elements apart."""
+    if not isinstance(scales, paddle.Tensor) or scales.size == 0:
+        return scales
+    *groups, rows, columns = scales.shape
+    pitch = rows + -rows % row_multiple
+    storage = paddle.zeros([*groups, columns, pitch], scales.dtype, device=scales.place)
+    storage[..., :rows] = scales.mT
+    return storage.mT[..., :rows, :]
