@@ -22,6 +22,16 @@ std::string DeviceName(const Tensor& tensor) {
   return properties.name;
 }
 
+// The SMs, their clock and the memory's in kHz, and the memory bus in bits.
+std::vector<int> DeviceRates(const Tensor& tensor) {
+  std::vector<int> rates;
+  for (const auto attribute : {cudaDevAttrMultiProcessorCount, cudaDevAttrClockRate, cudaDevAttrMemoryClockRate,
+                               cudaDevAttrGlobalMemoryBusWidth}) {
+    CheckCuda(cudaDeviceGetAttribute(&rates.emplace_back(), attribute, tensor.place().GetDeviceId()));
+  }
+  return rates;
+}
+
 // Records CUDA events on the stream of a tensor's device.
 class Stopwatch {
  public:
@@ -60,6 +70,7 @@ PYBIND11_MODULE(_kernels, module) {
   using namespace paddle_moe;
   module.def("compute_capability", &ComputeCapability);
   module.def("device_name", &DeviceName);
+  module.def("device_rates", &DeviceRates);
   pybind11::class_<Stopwatch>(module, "Stopwatch")
       .def(pybind11::init<const Tensor&>())
       .def("mark", &Stopwatch::Mark)

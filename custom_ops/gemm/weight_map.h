@@ -1,0 +1,27 @@
+// Block-FP8 weights, and how TMA sees them.
+#pragma once
+
+#include "common/tensor_map.h"
+
+namespace paddle_moe {
+
+// FP8 matrices [groups, halves * rows, depth], and float32 scales [groups, halves * blocks of rows, blocks of depth].
+// There are two halves for gate and up, else one.
+struct Fp8Weights {
+  const uint8_t* codes;
+  const float* scales;
+  int groups, rows, depth;
+};
+
+// Its coordinates are (depth, row, 0, group), and a box is one scale block deep and `box_rows` of every half.
+inline CUtensorMap WeightMap(const Fp8Weights& weights, int halves, int box_rows) {
+  if (!weights.codes) return {};
+  const int64_t half_bytes = int64_t{weights.rows} * weights.depth;
+  return MakeTensorMap(weights.codes, CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                       {{weights.depth, 1, kScaleBlock},
+                        {weights.rows, weights.depth, box_rows},
+                        {halves, half_bytes, halves},
+                        {weights.groups, halves * half_bytes, 1}});
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,140 @@
+// What a consumer warp does with its 16 rows by 256 columns of totals.
+#pragma once
+
+#include "common/fp8.cuh"
+#include "common/swiglu.cuh"
+#include "gemm/wgmma_shared.cuh"
+
+namespace paddle_moe {
+
+// [half][4 j + i] is column 128 half + 8 j + 2 (lane % 4) + i % 2 of row lane / 4 + 8 (i / 2).
+using TileTotals = float[2][64];
+
+struct WarpTile {
+  int first_row, num_rows, column_tile;
+};
+
+// Writes 16-byte chunks `chunk` and `chunk + 1` of all 16 rows.
+__device__ __forceinline__ void StageChunks(uint8_t* staging, int chunk, uint32_t upper_first, uint32_t lower_first,
+                                            uint32_t upper_second, uint32_t lower_second) {
+  const int lane = threadIdx.x % 32;
+  auto& row = *reinterpret_cast<cute::uint128_t*>(staging + SwizzledOffset(lane % 16, chunk + lane / 16));
+  cute::SM90_U32x4_STSM_N::copy(upper_first, lower_first, upper_second, lower_second, row);
+}
+
+// Calls `store(row, chunk, 16 bytes)` over the staged rows, eight lanes to a row.
+template <typename Store>
+__device__ __forceinline__ void ForStagedChunks(const uint8_t* staging, int num_rows, const Store& store) {
+  const int lane = threadIdx.x % 32;
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kWarpRows / 4; ++i) {
+    const int row = 4 * i + lane / 8;
+    if (row < num_rows) store(row, lane % 8, *reinterpret_cast<const uint4*>(staging + SwizzledOffset(row, lane % 8)));
+  }
+  __syncwarp();
+}
+
+// One multiplication for an exact division's four. It can break only ties otherwise, and SwiGLU is not exact anyway.
+struct RoundedFactor {
+  float factor;
+  __device__ float Apply(float x) const { return x * factor; }
+};
+
+// SwiGLU, then quantisation: the tile's 128 channels are one scale block.
+__device__ __forceinline__ void StoreGated(const TileTotals& totals, const WarpTile& tile, const GatedOutput& output,
+                                           int column_tiles, uint8_t* staging) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t limits = PackPair<Bf16>(output.limit, output.limit);
+  Fp8Codes<32> codes[2] = {};
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    if (8 * lower >= tile.num_rows) break;
+    Halves<32> hidden;
+    const auto activate = [&](const auto& swiglu) {
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        const int i = 4 * j + 2 * lower;
+        hidden.pairs[j] =
+            swiglu(PackPair<Bf16>(totals[0][i], totals[0][i + 1]), PackPair<Bf16>(totals[1][i], totals[1][i + 1]));
+      }
+    };
+    if (isinf(output.limit)) {
+      activate([](uint32_t gates, uint32_t ups) { return SwigluPair<Bf16>(gates, ups); });
+    } else {
+      activate([&](uint32_t gates, uint32_t ups) { return ClampedSwigluPair(gates, ups, limits); });
+    }
+    const FloatScale scale(BlockAmax<Bf16>(hidden));
+    codes[lower] = Quantize<Bf16>(hidden, RoundedFactor{kFp8Max * scale.reciprocal});
+    const int row = lane / 4 + 8 * lower;
+    if (lane % 4 == 0 && row < tile.num_rows) {
+      output.scales[tile.column_tile * output.row_capacity + tile.first_row + row] = scale.value();
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    StageChunks(staging, i, codes[0].quads[i], codes[1].quads[i], codes[0].quads[i + 1], codes[1].quads[i + 1]);
+  }
+  ForStagedChunks(staging, tile.num_rows, [&](int row, int chunk, uint4 mixed) {
+    // Word q holds channels 2q, 2q + 1, 2q + 8 and 2q + 9 of the chunk.
+    const uint4 ordered = {__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.z, mixed.w, 0x5410),
+                           __byte_perm(mixed.x, mixed.y, 0x7632), __byte_perm(mixed.z, mixed.w, 0x7632)};
+    const int64_t block = int64_t{tile.first_row + row} * column_tiles + tile.column_tile;
+    reinterpret_cast<uint4*>(output.codes)[block * 8 + chunk] = ordered;
+  });
+}
+
+__device__ __forceinline__ void AddAddend(TileTotals& totals, const WarpTile& tile, const PlainOutput& output) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 128; i += 2) {
+    const int row = lane / 4 + i % 4 * 4, column = tile.column_tile * kTileColumns + i / 4 * 8 + lane % 4 * 2;
+    if (row >= tile.num_rows || column >= output.columns) continue;
+    const int64_t index = (tile.first_row + row) * output.addend_row_stride + column;
+    const float2 addend = LoadPair(output.addend, index, output.addend_type);
+    totals[i / 64][i % 64] += addend.x;
+    totals[i / 64][i % 64 + 1] += addend.y;
+  }
+}
+
+// TMA stores 16 whole rows while the warp goes on. Fewer take plain stores, since the next rows are another group's.
+template <typename T>
+__device__ __forceinline__ void StorePlain(const TileTotals& totals, const WarpTile& tile, const PlainOutput& output,
+                                           const CUtensorMap& map, uint8_t* staging, int num_buffers) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint8_t* const buffers = staging + (num_buffers == 4 ? 2 * half * kStagingBytes : 0);
+    num_buffers == 4 ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < 16; chunk += 2) {
+      const float* const v = &totals[half][4 * chunk];
+      StageChunks(buffers + chunk / 8 * kStagingBytes, chunk % 8, PackPair<T>(v[0], v[1]), PackPair<T>(v[2], v[3]),
+                  PackPair<T>(v[4], v[5]), PackPair<T>(v[6], v[7]));
+    }
+    const int first_column = tile.column_tile * kTileColumns + 128 * half;
+    if (tile.num_rows == kWarpRows) {
+      cute::tma_store_fence();
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) {
+        cute::SM90_TMA_STORE_2D::copy(&map, buffers, first_column, tile.first_row);
+        cute::SM90_TMA_STORE_2D::copy(&map, buffers + kStagingBytes, first_column + 64, tile.first_row);
+      }
+    } else {
+      const int chunk = threadIdx.x % 16, column = first_column + 8 * chunk;
+      __syncwarp();
+#pragma unroll 2
+      for (int pair = 0; pair < tile.num_rows; pair += 2) {
+        const int row = pair + threadIdx.x % 32 / 16;
+        if (row >= tile.num_rows || column >= output.columns) continue;
+        *reinterpret_cast<uint4*>(static_cast<T*>(output.values) + (tile.first_row + row) * output.row_stride +
+                                  column) =
+            *reinterpret_cast<const uint4*>(buffers + chunk / 8 * kStagingBytes + SwizzledOffset(row, chunk));
+      }
+    }
+    __syncwarp();
+    cute::tma_store_arrive();
+  }
+}
+
+}  // namespace paddle_moe

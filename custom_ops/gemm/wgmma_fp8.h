@@ -1,0 +1,67 @@
+// The tiled block-FP8 kernel for Hopper. One launch runs gate and up with SwiGLU, a plain product, or both, the second
+// reading the first's output. docs/architecture.md has its design note.
+#pragma once
+
+#include "gemm/tile_list.h"
+#include "gemm/weight_map.h"
+
+namespace paddle_moe {
+
+// Weight rows in a tile: 256 output columns, or 128 gate and 128 up rows.
+constexpr int kTileColumns = 256;
+
+struct Fp8Rows {
+  const uint8_t* codes;  // [any, depth]
+  const float* scales;
+  int64_t scale_row_stride, scale_block_stride;
+  int depth;
+  const int* source_rows;  // gate and up: where each row of the tile list is read from; `depth` is then whole blocks
+};
+
+struct Product {
+  Fp8Rows input;
+  Fp8Weights weights;
+  // Group `weights.groups + i` is the i-th slice, `slice_width` channels wide, of this one wide expert.
+  Fp8Weights shared;
+  int column_tiles;  // 0 leaves the phase out
+};
+
+struct GatedOutput {
+  uint8_t* codes;  // [row_capacity, 128 * column_tiles]
+  float* scales;   // [column_tiles, row_capacity]
+  int64_t row_capacity;
+  float limit;  // infinite for none
+};
+
+struct PlainOutput {
+  void* values;  // 16-bit [rows, row_stride]
+  int64_t rows, row_stride;
+  int columns;
+  FloatType type;
+  const void* addend;  // null, or added before rounding
+  FloatType addend_type;
+  int64_t addend_row_stride;  // 0 for a bias
+};
+
+struct WgmmaConfig {
+  int tile_rows;        // 64 or 128
+  int stages;           // of 128 along the depth
+  int staging_buffers;  // 2 or 4 for each warp, of 16 rows by 128 bytes
+};
+
+// Four stages fit either way; what is left goes to the staging buffers.
+inline WgmmaConfig TiledConfig(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2}; }
+
+struct WgmmaProblem {
+  TileList tiles;
+  int* next_item;  // zeroed
+  int slice_width;
+  Product gated, plain;
+  GatedOutput gated_output;
+  PlainOutput plain_output;
+  WgmmaConfig config;
+};
+
+void LaunchWgmmaFp8(const WgmmaProblem& problem, cudaStream_t stream);
+
+}  // namespace paddle_moe

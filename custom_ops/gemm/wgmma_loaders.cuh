@@ -1,0 +1,159 @@
+// The tiled kernel's producers: one warp for the weights, and two for the rows, which alone wait for other blocks.
+#pragma once
+
+#include "gemm/wgmma_shared.cuh"
+
+namespace paddle_moe {
+
+// A stage is full after TMA's weights, their two scales, and every row loader's copies.
+constexpr int kStageArrivals = 1 + 2 + kRowLoaderThreads;
+
+// The next tile is claimed this many blocks before the end of the current one, which covers the claim's latency.
+constexpr int kClaimLead = 3;
+
+__device__ __forceinline__ void ArriveAfterCopies(Barrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
+}
+
+__device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const TensorMaps& maps, uint8_t* shared,
+                                            Control& control) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const WgmmaConfig& config = problem.config;
+  const int lane = threadIdx.x % 32;
+  RingCursor ring;
+  ForEachItem(control, [&](const WorkItem& item, ItemKind kind, RingCursor) {
+    const bool plain = kind == ItemKind::kPlain;
+    const Product& product = plain ? problem.plain : problem.gated;
+    const int slice = Uniform(item.group) - product.weights.groups, offset = max(slice, 0) * problem.slice_width;
+    const Fp8Weights& weights = slice < 0 ? product.weights : product.shared;
+    const int group = slice < 0 ? slice + product.weights.groups : 0, first_block = plain ? offset / kScaleBlock : 0;
+    const int first_row = Uniform(plain ? item.column_tile * kTileColumns : item.column_tile * kScaleBlock + offset);
+    const auto hint = static_cast<uint64_t>(Uniform(item.weights_reused) ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+
+    // Lanes 0 and 1 copy the halves' scales. Past the matrix's edge the weights are zeros, and any scale will do.
+    const int half = lane % 2, row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
+    const int depth_blocks = CeilDiv(uint32_t(weights.depth), kScaleBlock);
+    const int row_block = min(first_row / kScaleBlock + (plain ? half : 0), row_blocks - 1);
+    const float* const scales =
+        weights.scales + ((plain ? group : 2 * group + half) * row_blocks + row_block) * depth_blocks;
+
+    const int blocks = Uniform(item.blocks);
+#pragma unroll 1
+    for (int index = 0; index < blocks; ++index, ring.Advance(config.stages)) {
+      Barrier& full = control.full[ring.stage];
+      ArriveIf(lane == 0 && index == max(blocks - kClaimLead, 0), control.wanted);
+      control.empty[ring.stage].wait(ring.phase ^ 1);
+      if (cute::elect_one_sync()) {
+        full.arrive_and_expect_tx(kWeightBytes);
+        cute::SM90_TMA_LOAD_4D::copy(&maps.weights[plain][slice >= 0], reinterpret_cast<uint64_t*>(&full), hint,
+                                     shared + ring.stage * StageBytes(config), (first_block + index) * kScaleBlock,
+                                     first_row, 0, group);
+      }
+      if (lane < 2) {
+        CopyAsync4(SharedAddress(&control.scales[ring.stage].weights) + 4 * half,
+                   scales + min(first_block + index, depth_blocks - 1));
+        ArriveAfterCopies(full);
+      }
+      __syncwarp();
+    }
+  });
+}
+
+class RowLoader {
+ public:
+  __device__ RowLoader(const WgmmaProblem& problem, const TensorMaps& maps, uint8_t* shared, Control& control)
+      : problem_(problem), maps_(maps), shared_(shared), control_(control), thread_(threadIdx.x % kRowLoaderThreads) {}
+
+  __device__ __forceinline__ void Run() {
+    ForEachItem(control_, [&](const WorkItem& item, ItemKind kind, RingCursor) {
+      if (kind == ItemKind::kPlain) return LoadConsecutive(item);
+      const int num_rows = Uniform(item.num_rows);
+      if (num_rows <= 16) return Gather<2>(item);
+      num_rows <= kWarpgroupRows ? Gather<8>(item) : Gather<16>(item);
+    });
+  }
+
+ private:
+  // Calls `load(stage)` as each of the item's stages becomes free.
+  template <typename Load>
+  __device__ __forceinline__ void ForStages(const WorkItem& item, const Load& load) {
+#pragma unroll 1
+    for (int left = Uniform(item.blocks); left > 0; --left, ring_.Advance(problem_.config.stages)) {
+      control_.empty[ring_.stage].wait(ring_.phase ^ 1);
+      load(shared_ + ring_.stage * StageBytes(problem_.config));
+      ArriveAfterCopies(control_.full[ring_.stage]);
+    }
+  }
+
+  // A tile's last row stands in for those past its end, whose results nobody stores.
+  __device__ int ListedRow(const WorkItem& item, int row) const { return item.first_row + min(row, item.num_rows - 1); }
+
+  template <int kCount>
+  __device__ __forceinline__ void CopyScales(const float* (&scales)[kCount], int64_t block_stride) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      CopyAsync4(SharedAddress(&control_.scales[ring_.stage].rows[thread_ + i * kRowLoaderThreads]), scales[i]);
+      scales[i] += block_stride;
+    }
+  }
+
+  // TMA cannot gather, so eight threads copy each row. Every row keeps its own pointer: a copy holds on to its address
+  // registers for a while, so computing each address in turn would wait for the copy before.
+  template <int kPasses>
+  __device__ __forceinline__ void Gather(const WorkItem& item) {
+    const Fp8Rows& input = problem_.gated.input;
+    const auto source = [&](int row) -> uint32_t { return __ldg(input.source_rows + ListedRow(item, row)); };
+    const uint8_t* rows[kPasses];
+    const float* scales[CeilDiv(8 * kPasses, kRowLoaderThreads)];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      rows[i] = input.codes + thread_ % 8 * 16 + uint64_t{source(8 * i + thread_ / 8)} * uint32_t(input.depth);
+#pragma unroll
+    for (int i = 0; 8 * i < kPasses; ++i)
+      scales[i] = input.scales + source(thread_ + i * kRowLoaderThreads) * input.scale_row_stride;
+    ForStages(item, [&](uint8_t* stage) {
+      const uint32_t target = SharedAddress(stage) + kWeightBytes + SwizzledOffset(thread_ / 8, thread_);
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 1024, rows[i]);
+      CopyScales(scales, input.scale_block_stride);
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) rows[i] += kScaleBlock;
+    });
+  }
+
+  __device__ __forceinline__ void LoadConsecutive(const WorkItem& item) {
+    const Fp8Rows& input = problem_.plain.input;
+    const int first_row = Uniform(item.first_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
+    const float* scales[2] = {input.scales + ListedRow(item, thread_) * input.scale_row_stride,
+                              input.scales + ListedRow(item, thread_ + kRowLoaderThreads) * input.scale_row_stride};
+    if (Uniform(item.input_pending)) {
+      AwaitRows(problem_.tiles.tile_progress + item.tile, PaddedRows(item.num_rows) * problem_.gated.column_tiles);
+      __syncwarp();
+    }
+    const bool first_warp = Uniform(thread_ < 32);
+    int depth = 0;
+    ForStages(item, [&](uint8_t* stage) {
+      Barrier& full = control_.full[ring_.stage];
+      if (first_warp && cute::elect_one_sync()) {
+        full.expect_transaction(boxes * kRowBoxRows * kScaleBlock);
+#pragma unroll 1
+        for (int row = 0; row < boxes * kRowBoxRows; row += kRowBoxRows) {
+          cute::SM90_TMA_LOAD_2D::copy(&maps_.plain_input, reinterpret_cast<uint64_t*>(&full),
+                                       static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                       stage + kWeightBytes + row * kScaleBlock, depth, first_row + row);
+        }
+      }
+      depth += kScaleBlock;
+      CopyScales(scales, input.scale_block_stride);
+    });
+  }
+
+  const WgmmaProblem& problem_;
+  const TensorMaps& maps_;
+  uint8_t* const shared_;
+  Control& control_;
+  const int thread_;
+  RingCursor ring_;
+};
+
+}  // namespace paddle_moe

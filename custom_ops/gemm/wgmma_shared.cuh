@@ -1,0 +1,108 @@
+// What the tiled kernel's warps share: a queue of work items and a ring of stages.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "common/numbers.cuh"
+#include "gemm/wgmma_fp8.h"
+
+namespace paddle_moe {
+
+constexpr int kConsumerWarps = 8;
+constexpr int kRowLoaderThreads = 64;
+constexpr int kWgmmaThreads = 3 * kWarpgroupThreads;
+constexpr int kWarpgroupRows = 64;
+constexpr int kWarpRows = 16;
+constexpr int kRowBoxRows = 32;
+constexpr int kMaxStages = 4;
+constexpr int kQueueSlots = 4;
+constexpr int kWeightBytes = kTileColumns * kScaleBlock;
+constexpr int kStagingBytes = kWarpRows * 128;
+
+struct TensorMaps {
+  CUtensorMap weights[2][2];  // [plain][shared]
+  CUtensorMap plain_input, plain_output;
+};
+
+enum class ItemKind : int { kGated, kPlain, kStop };
+
+struct alignas(16) WorkItem {
+  static constexpr int kBoth = 2;
+
+  ItemKind kind;
+  int owner;   // the consumer warpgroup that takes it alone, or kBoth
+  int blocks;  // of 128 along the depth
+  int column_tile;
+  int first_row;
+  int num_rows;
+  int group;
+  int tile;
+  bool input_pending;   // gate and up may still be writing its rows
+  bool weights_reused;  // by other row tiles
+};
+
+struct StageScales {
+  float rows[128];
+  float2 weights;  // of the tile's two halves
+};
+
+struct Control {
+  WorkItem items[kQueueSlots];
+  StageScales scales[kMaxStages];
+  Barrier full[kMaxStages], empty[kMaxStages];
+  Barrier posted[kQueueSlots], retired[kQueueSlots];
+  Barrier loaded[kQueueSlots];  // the item's last stage has arrived
+  Barrier wanted;               // the loads of the last item posted are nearly all issued
+};
+
+// Shared memory holds the stages (weights, then rows), the consumer warps' staging buffers, and the Control.
+__host__ __device__ inline int StageBytes(const WgmmaConfig& config) {
+  return kWeightBytes + config.tile_rows * kScaleBlock;
+}
+
+__host__ __device__ inline int StagingOffset(const WgmmaConfig& config, int warp) {
+  return config.stages * StageBytes(config) + warp * config.staging_buffers * kStagingBytes;
+}
+
+// Tells the compiler that a warp's lanes agree, so that it keeps the value in a uniform register.
+template <typename T>
+__device__ __forceinline__ T Uniform(T value) {
+  return static_cast<T>(__shfl_sync(kFullWarp, static_cast<int>(value), 0));
+}
+
+// Predicated, because a branch on the lane makes the compiler give up uniform registers for the whole loop round it.
+__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                   SharedAddress(&barrier)),
+               "r"(int{chosen})
+               : "memory");
+}
+
+// Hands each posted item to `work(item, kind, slot)`, then retires it. Whole warps call this.
+template <typename Work>
+__device__ __forceinline__ void ForEachItem(Control& control, const Work& work) {
+  for (RingCursor slot;; slot.Advance(kQueueSlots)) {
+    control.posted[slot.stage].wait(slot.phase);
+    const ItemKind kind = Uniform(control.items[slot.stage].kind);
+    if (kind == ItemKind::kStop) return;
+    work(control.items[slot.stage], kind, slot);
+    __syncwarp();
+    ArriveIf(threadIdx.x % 32 == 0, control.retired[slot.stage]);
+  }
+}
+
+// Waits for rows that other blocks write, so that TMA may read them.
+__device__ __forceinline__ void AwaitRows(const int* counter, int count) {
+  for (int seen;; __nanosleep(32)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= count) break;
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+__device__ __forceinline__ void AddReleaseIf(bool chosen, int* counter, int count) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.release.gpu.global.add.s32 [%0], %1; }" ::"l"(counter),
+               "r"(count), "r"(int{chosen})
+               : "memory");
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,89 @@
+// A warp takes 256 columns of one token.
+#include "moe/combine.h"
+
+#include "common/combine.cuh"
+#include "common/launch.cuh"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kWarpColumns = 256;
+constexpr int kBatch = 9;  // rows in flight: eight choices and a shared expert
+
+struct CombineParams {
+  int num_tokens, top_k, slots, columns;
+  const int* pair_rows;
+  const float* weights;
+  const uint8_t* rows;
+  uint32_t row_bytes;
+  void* output;
+  FloatType output_type;
+};
+
+__global__ void __launch_bounds__(kThreads, 8) CombineKernel(const __grid_constant__ CombineParams params) {
+  const int lane = threadIdx.x % 32, parts = CeilDiv(uint32_t(params.columns), kWarpColumns);
+  const uint32_t unit = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, token = unit / parts;
+  const int first_column = unit % parts * kWarpColumns, column = first_column + 8 * lane;
+  const uint8_t* const first = params.rows + 2 * min(column, params.columns - 8);
+  ReleaseNextKernel();
+  if (token >= params.num_tokens) return;
+
+  float sums[8] = {};
+#pragma unroll 1
+  for (int first_slot = 0; first_slot < params.slots; first_slot += kBatch) {
+    const int slot = first_slot + lane;
+    const int row = lane < kBatch && slot < params.slots ? __ldcg(params.pair_rows + token * params.slots + slot) : -1;
+    const float weight = slot < params.top_k ? __ldcg(params.weights + token * params.top_k + slot) : 1.0f;
+    const uint32_t present = __ballot_sync(kFullWarp, row >= 0);
+    WaitForPreviousKernel();
+    uint4 values[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint8_t* const address = first + uint64_t(uint32_t(__shfl_sync(kFullWarp, row, i))) * params.row_bytes;
+      if (present >> i & 1) values[i] = __ldcs(reinterpret_cast<const uint4*>(address));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      AddWeighted<Bf16>(sums, __shfl_sync(kFullWarp, row >= 0 ? weight : 0.0f, i), BitCast<Halves<8>>(values[i]));
+    }
+    // Nothing reads these rows again, so spare them the trip from L2 to memory.
+    __syncwarp();
+#pragma unroll
+    for (int line = 0; line < kWarpColumns; line += 64) {
+      if (row < 0 || first_column + line >= params.columns) break;
+      const uint8_t* const address = params.rows + uint64_t(row) * params.row_bytes + 2 * (first_column + line);
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(address), "f"(sums[0]) : "memory");
+    }
+  }
+  if (column >= params.columns) return;
+  const uint64_t index = (uint64_t{token} * params.columns + column) / 8;
+  if (params.output_type == FloatType::kFp32) {
+    static_cast<float4*>(params.output)[2 * index] = {sums[0], sums[1], sums[2], sums[3]};
+    static_cast<float4*>(params.output)[2 * index + 1] = {sums[4], sums[5], sums[6], sums[7]};
+  } else {
+    const Halves<8> rounded = params.output_type == FloatType::kBf16 ? RoundSums<Bf16>(sums) : RoundSums<Fp16>(sums);
+    static_cast<uint4*>(params.output)[index] = BitCast<uint4>(rounded);
+  }
+}
+
+}  // namespace
+
+void LaunchCombine(const ExpertsParams& experts, const PlainOutput& rows, const int* pair_rows, cudaStream_t stream) {
+  const ExpertsShape& shape = experts.shape;
+  const CombineParams params{shape.num_tokens,
+                             shape.top_k,
+                             shape.slots(),
+                             shape.hidden,
+                             pair_rows,
+                             experts.weights,
+                             static_cast<const uint8_t*>(rows.values),
+                             uint32_t(2 * rows.row_stride),
+                             experts.output,
+                             experts.output_type};
+  const int64_t units = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kWarpColumns);
+  Launch<CombineKernel>({unsigned(CeilDiv(units, kThreads / 32)), kThreads}, stream, params);
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,159 @@
+// The first blocks sort and the others quantise. Each sorting block counts all pairs, so none waits for another. The
+// order of an expert's rows varies from run to run; no result depends on it.
+#include "moe/prepare.h"
+
+#include <algorithm>
+#include <cub/warp/warp_scan.cuh>
+
+#include "common/divisor.h"
+#include "common/fp8.cuh"
+#include "common/launch.cuh"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kValuesPerThread = 16;
+constexpr int kLanesPerBlock = kScaleBlock / kValuesPerThread;
+constexpr int kBlocksPerPart = kThreads / kLanesPerBlock;
+constexpr int kMaxSortBlocks = 32;
+
+struct PrepareParams {
+  ExpertsParams experts;
+  PrepareOutputs out;
+  int sort_blocks, block_tokens;
+  int slots, groups;
+  SmallDivisor top_k;
+};
+
+// Calls `visit(index, expert)` over a range of the routed pairs. Short code matters more here than loads in flight.
+template <int kBatch, typename Visit>
+__device__ __forceinline__ void ForRoutedPairs(const ExpertsParams& params, int begin, int end, const Visit& visit) {
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
+    int experts[kBatch];
+    params.ids.Load(experts, params.shape.num_experts,
+                    [&](int i) { return first + i * kThreads < end ? first + i * kThreads : -1; });
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) visit(first + i * kThreads, experts[i]);
+  }
+}
+
+// Rows and tiles before this thread's, and then all of them in `total`. The whole block calls this.
+__device__ __forceinline__ int2 ScanBlock(int2 own, int2& total) {
+  using WarpScan = cub::WarpScan<int>;
+  __shared__ WarpScan::TempStorage unused;
+  __shared__ int2 warp_totals[kThreads / 32];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  int2 before;
+  WarpScan(unused).ExclusiveSum(own.x, before.x);
+  WarpScan(unused).ExclusiveSum(own.y, before.y);
+  if (lane == 31) warp_totals[warp] = {before.x + own.x, before.y + own.y};
+  __syncthreads();
+  const int2 other = warp_totals[lane];
+  before.x += total.x + __reduce_add_sync(kFullWarp, lane < warp ? other.x : 0);
+  before.y += total.y + __reduce_add_sync(kFullWarp, lane < warp ? other.y : 0);
+  total = {total.x + __reduce_add_sync(kFullWarp, other.x), total.y + __reduce_add_sync(kFullWarp, other.y)};
+  return before;
+}
+
+__device__ __forceinline__ void Sort(const PrepareParams& params) {
+  extern __shared__ int counters[];
+  const ExpertsShape& shape = params.experts.shape;
+  const PrepareOutputs& out = params.out;
+  int* const next_row = counters;  // first the group's rows in earlier blocks' tokens, then where its next row goes
+  int* const later = counters + params.groups;
+  const int first_token = blockIdx.x * params.block_tokens,
+            end_token = min(first_token + params.block_tokens, shape.num_tokens);
+  const int begin = first_token * shape.top_k, end = end_token * shape.top_k, routed = shape.num_tokens * shape.top_k;
+
+  for (int group = threadIdx.x; group < params.groups; group += kThreads) {
+    next_row[group] = 0;
+    later[group] = group < shape.num_experts ? 0 : shape.num_tokens;
+  }
+  __syncthreads();
+  WaitForPreviousKernel();
+  const auto count = [&](int index, int expert) {
+    if (expert >= 0) atomicAdd((index < begin ? next_row : later) + expert, 1);
+  };
+  routed <= kThreads ? ForRoutedPairs<1>(params.experts, 0, routed, count)
+                     : ForRoutedPairs<4>(params.experts, 0, routed, count);
+  __syncthreads();
+
+  int2 total = {};
+#pragma unroll 1
+  for (int group = threadIdx.x; group - int(threadIdx.x) < params.groups; group += kThreads) {
+    const int rows = group < params.groups ? next_row[group] + later[group] : 0;
+    const int2 start = ScanBlock({PaddedRows(rows), CountTiles(rows, out.tile_rows)}, total);
+    if (rows > 0) {
+      next_row[group] += start.x;
+      ListTiles(out.tiles, {group, start.y, start.x, rows}, out.tile_rows, blockIdx.x, params.sort_blocks);
+    }
+    __syncthreads();
+  }
+
+  const auto place = [&](int token, int slot, int row) {
+    out.pair_rows[token * params.slots + slot] = row;
+    if (row >= 0) out.row_tokens[row] = token;
+  };
+  ForRoutedPairs<1>(params.experts, begin, end, [&](int index, int expert) {
+    place(first_token + params.top_k.Quotient(index - begin), params.top_k.Remainder(index - begin),
+          expert < 0 ? -1 : atomicAdd(next_row + expert, 1));
+  });
+#pragma unroll 1
+  for (int slot = shape.top_k; slot < params.slots; ++slot) {
+#pragma unroll 1
+    for (int token = first_token + threadIdx.x; token < end_token; token += kThreads) {
+      place(token, slot, next_row[shape.num_experts + slot - shape.top_k] + token);
+    }
+  }
+  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) out.tiles.counters->Start(total.y, total.x);
+}
+
+template <typename T>
+__device__ __forceinline__ void QuantizeTokens(const ExpertsParams& params, const PrepareOutputs& out, uint32_t part) {
+  const uint32_t hidden = params.shape.hidden, row_blocks = CeilDiv(hidden, kScaleBlock);
+  const uint32_t block = part * kBlocksPerPart + threadIdx.x / kLanesPerBlock, token = block / row_blocks;
+  const uint32_t lane = threadIdx.x % kLanesPerBlock,
+                 column = block % row_blocks * kScaleBlock + lane * kValuesPerThread;
+  const auto* const source = static_cast<const Halves<kValuesPerThread>*>(params.input) +
+                             (uint64_t{token} * hidden + column) / kValuesPerThread;
+  Halves<kValuesPerThread> values = {};
+  WaitForPreviousKernel();
+  if (token < params.shape.num_tokens && column < hidden) values = *source;
+  const FloatScale scale(BlockAmax<T>(values));
+  if (token >= params.shape.num_tokens) return;
+  reinterpret_cast<uint4*>(out.codes)[uint64_t{block} * kLanesPerBlock + lane] =
+      BitCast<uint4>(Quantize<T>(values, scale));
+  if (lane == 0) out.scales[block] = scale.value();
+}
+
+__global__ void __launch_bounds__(kThreads, 2) PrepareKernel(const __grid_constant__ PrepareParams params) {
+  ReleaseNextKernel();
+  if (blockIdx.x < params.sort_blocks) {
+    Sort(params);
+  } else if (params.experts.input_type == FloatType::kBf16) {
+    QuantizeTokens<Bf16>(params.experts, params.out, blockIdx.x - params.sort_blocks);
+  } else {
+    QuantizeTokens<Fp16>(params.experts, params.out, blockIdx.x - params.sort_blocks);
+  }
+}
+
+}  // namespace
+
+void LaunchPrepare(const ExpertsParams& experts, const PrepareOutputs& outputs, cudaStream_t stream) {
+  const ExpertsShape& shape = experts.shape;
+  const int block_tokens = std::max(kThreads / shape.top_k, CeilDiv(shape.num_tokens, kMaxSortBlocks));
+  const PrepareParams params{experts,
+                             outputs,
+                             CeilDiv(shape.num_tokens, block_tokens),
+                             block_tokens,
+                             shape.slots(),
+                             shape.num_experts + shape.shared_slices(),
+                             SmallDivisor(shape.top_k)};
+  const int64_t scale_blocks = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kScaleBlock);
+  const unsigned blocks = params.sort_blocks + CeilDiv(scale_blocks, kBlocksPerPart);
+  Launch<PrepareKernel>({blocks, kThreads, 2 * params.groups * int(sizeof(int))}, stream, params);
+}
+
+}  // namespace paddle_moe

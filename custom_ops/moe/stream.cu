@@ -1,0 +1,377 @@
+// One block on each SM. Each works out from the ids which pairs share an expert, so nothing is sorted beforehand. A
+// down block owns some output columns for every pair, so it also combines.
+#include "moe/stream.h"
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/swiglu.cuh"
+#include "gemm/stream_loop.cuh"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kTileChannels = kStreamRows / 2;
+constexpr int kIdBits = 12;  // enough that no expert or slice looks like -1
+
+struct StreamParams {
+  CUtensorMap maps[2];  // routed, shared
+  ExpertsParams experts;
+  uint16_t* hidden;
+  int pairs, slice_width;
+  int split_blocks;
+  int tile_rows;                       // down: at most 16, so that the output columns spread evenly
+  int inputs_offset, partials_offset;  // in shared memory, after the warps' buffers
+  SmallDivisor slots, input_blocks, splits;
+  SmallDivisor tiles;  // of 16 weight rows: in an expert for gate and up, in a block for down
+  SmallDivisor grid;
+};
+
+// At most 8 pairs that have the same expert, and that expert's weights.
+struct Group {
+  const float* scales;
+  int scale_stride;  // gate and up: from a gate row's scales to its up row's; down: from one block of rows to the next
+  int extent;        // the expert's width, which a shared slice may end before
+  int expert;        // in its tensor
+  int start;         // the slice's first channel, or -1 for a routed expert
+  int size;
+  alignas(8) uint8_t pairs[kStreamMaxInputs], tokens[kStreamMaxInputs];
+};
+
+struct Groups {
+  Group led_by[kMaxStreamPairs];  // a group's first pair leads it
+  alignas(16) uint32_t id_bits[kMaxStreamPairs / 32][kIdBits];
+  uint32_t leader_masks[kMaxStreamPairs / 32];
+  uint8_t leaders[kMaxStreamPairs];
+
+  __device__ const Group& operator[](int index) const { return led_by[leaders[index]]; }
+};
+
+// The expert of this thread's pair. Slices of the shared expert follow the routed ones.
+__device__ __forceinline__ int LoadExpert(const StreamParams& params) {
+  const ExpertsShape& shape = params.experts.shape;
+  const int token = params.slots.Quotient(threadIdx.x), slot = params.slots.Remainder(threadIdx.x);
+  if (threadIdx.x >= params.pairs) return -1;
+  if (slot >= shape.top_k) return shape.num_experts + slot - shape.top_k;
+  int expert[1];
+  params.experts.ids.Load(expert, shape.num_experts, [&](int) { return token * shape.top_k + slot; });
+  return expert[0];
+}
+
+template <bool kDown>
+__device__ __forceinline__ void LocateWeights(const StreamParams& params, int expert, Group& group) {
+  const ExpertsParams& experts = params.experts;
+  const int slice = expert - experts.shape.num_experts, start = max(slice, 0) * params.slice_width;
+  const Fp8Weights weights =
+      slice < 0 ? (kDown ? experts.down : experts.gate_up) : (kDown ? experts.shared_down : experts.shared_gate_up);
+  const int matrix = slice >= 0 ? 0 : kDown ? expert : 2 * expert;
+  const int blocks = CeilDiv(uint32_t(weights.depth), kScaleBlock),
+            row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
+  group.scales = weights.scales + matrix * row_blocks * blocks + start / kScaleBlock * (kDown ? 1 : blocks);
+  group.scale_stride = kDown ? blocks : row_blocks * blocks;
+  group.expert = slice < 0 ? expert : 0;
+  group.start = slice < 0 ? -1 : start;
+  group.extent = min((kDown ? weights.depth : weights.rows) - start, params.slice_width);
+}
+
+// The whole block calls this, and gets the number of groups. Every block lists them in the same order.
+template <bool kDown>
+__device__ __forceinline__ int FindGroups(const StreamParams& params, int expert, Groups& groups) {
+  const int pair = threadIdx.x, word = pair / 32;
+  const uint32_t earlier_lanes = (1u << pair % 32) - 1;
+  int rank = 0, count = 0, leader = pair;
+  if (params.experts.shape.num_tokens == 1 && params.pairs <= 32) {
+    count = 1;  // One token seldom names an expert twice, so save the search.
+  } else {
+    // A warp finds the pairs that share each lane's expert, 32 candidates at a time, by comparing ids bit by bit.
+    if (word < kMaxStreamPairs / 32) {
+#pragma unroll
+      for (int bit = 0; bit < kIdBits; ++bit) groups.id_bits[word][bit] = __ballot_sync(kFullWarp, expert >> bit & 1);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int other = 0; expert >= 0 && 32 * other < params.pairs; ++other) {
+      uint32_t same = kFullWarp;
+#pragma unroll
+      for (int bit = 0; bit < kIdBits; ++bit) same &= groups.id_bits[other][bit] ^ ((expert >> bit & 1) - 1);
+      if (count == 0 && same) leader = 32 * other + __ffs(same) - 1;
+      if (other == word) rank = count + __popc(same & earlier_lanes);
+      count += __popc(same);
+    }
+    // Pairs past an expert's first eight go alone; only ids repeated within a token make so many.
+    if (rank >= kStreamMaxInputs) leader = pair, count = rank + 1;
+  }
+  const bool leads = expert >= 0 && leader == pair;
+  if (leads) {
+    Group& group = groups.led_by[pair];
+    LocateWeights<kDown>(params, expert, group);
+    group.size = min(count - rank, kStreamMaxInputs);
+    *reinterpret_cast<uint64_t*>(group.pairs) = pair * 0x0101010101010101ull;
+    *reinterpret_cast<uint64_t*>(group.tokens) = params.slots.Quotient(pair) * 0x0101010101010101ull;
+  }
+  const uint32_t mask = __ballot_sync(kFullWarp, leads);
+  int index = __popc(mask & earlier_lanes);
+  if (params.pairs > 32) {
+    if (word < kMaxStreamPairs / 32) groups.leader_masks[word] = mask;
+    __syncthreads();
+    for (int i = 0; leads && i < word; ++i) index += __popc(groups.leader_masks[i]);
+  }
+  __syncwarp();
+  if (leads) {
+    groups.leaders[index] = pair;
+  } else if (expert >= 0) {
+    groups.led_by[leader].pairs[rank] = pair;
+    groups.led_by[leader].tokens[rank] = params.slots.Quotient(pair);
+  }
+  return __syncthreads_count(leads);
+}
+
+// [results][splits][16 rows].
+struct Partials {
+  float* values;
+  int splits;
+
+  __device__ Partials(const StreamParams& params, uint8_t* shared)
+      : values(reinterpret_cast<float*>(shared + params.partials_offset)), splits(params.splits.value) {}
+
+  template <typename Result>
+  __device__ __forceinline__ void Store(int split, const StreamSums& sums, int size,
+                                        const Result& result_of_input) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (lane % 4 * 2 + i >= size) break;
+      float* const rows = values + (result_of_input(lane % 4 * 2 + i) * splits + split) * kStreamRows + lane / 4;
+      rows[0] = sums[i], rows[8] = sums[i + 2];
+    }
+  }
+
+  // Rows `row` and `row + 1` of a result, rounded to bf16.
+  __device__ __forceinline__ uint32_t Sum(int result, int row) const {
+    float2 sum = {};
+#pragma unroll 4
+    for (int split = 0; split < splits; ++split) {
+      const float2 term = *reinterpret_cast<const float2*>(values + (result * splits + split) * kStreamRows + row);
+      sum = {sum.x + term.x, sum.y + term.y};
+    }
+    return PackPair<Bf16>(sum.x, sum.y);
+  }
+};
+
+// The groups' tiles, of 8 gate and 8 up rows, are dealt to the blocks in equal runs.
+template <typename T, int kBlocks>
+__global__ void __maxnreg__(64) StreamGateUpKernel(const __grid_constant__ StreamParams params) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(1024) uint8_t shared[];
+  __shared__ uint64_t barriers[32];
+  __shared__ Groups groups;
+  const ExpertsShape& shape = params.experts.shape;
+  const StreamInputs inputs(shared + params.inputs_offset, shape.num_tokens, params.input_blocks.value);
+  const Partials partials(params, shared);
+  const int max_inputs = min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
+
+  StreamBatch<Fp8Decoder, kBlocks> batch(shared, barriers, kStreamBlockBytes);
+  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
+
+  // The down kernel reads the ids before it waits, so it may not start before this.
+  WaitForPreviousKernel();
+  const int expert = LoadExpert(params);
+  inputs.Fill<T>(shape.num_tokens, params.input_blocks, [&](int token, int column) {
+    return column < shape.hidden ? static_cast<const T*>(params.experts.input) + token * shape.hidden + column
+                                 : nullptr;
+  });
+  const int num_groups = FindGroups<false>(params, expert, groups);
+  const int all_tiles = num_groups * params.tiles.value;
+  const int first_tile = params.grid.Quotient(all_tiles * blockIdx.x);
+  const int num_tiles = params.grid.Quotient(all_tiles * (blockIdx.x + 1)) - first_tile;
+  const int num_tasks = num_tiles * params.splits.value;
+
+  RunStreamLoop(
+      batch, num_tasks, inputs,
+      [&](int task) {
+        // Any earlier, and the down kernel's requests would hold up this one's.
+        if (task == num_tasks - 1) ReleaseNextKernel();
+        const int tile = first_tile + params.splits.Quotient(task),
+                  channel = params.tiles.Remainder(tile) * kTileChannels;
+        const Group& group = groups[params.tiles.Quotient(tile)];
+        const float* const scales = group.scales + uint32_t(channel) / kScaleBlock * inputs.blocks;
+        const int first_block = params.splits.Remainder(task) * params.split_blocks;
+        return StreamTask{params.maps + (group.start >= 0),
+                          group.expert,
+                          max(group.start, 0) + channel,
+                          0,
+                          {scales, scales + group.scale_stride},
+                          first_block,
+                          channel < group.extent ? min(first_block + params.split_blocks, inputs.blocks) : 0,
+                          group.tokens};
+      },
+      [] {},
+      [&](int task, const StreamSums& sums) {
+        const int tile = params.splits.Quotient(task);
+        partials.Store(params.splits.Remainder(task), sums, max_inputs,
+                       [&](int input) { return tile * max_inputs + input; });
+      });
+  __syncthreads();
+  ReleaseNextKernel();
+
+  // A warp takes a tile: four lanes to an input, two channels to a lane.
+  const uint32_t limits = PackPair<Bf16>(params.experts.limit, params.experts.limit);
+  const int input = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
+  for (int tile = threadIdx.x / 32; tile < num_tiles; tile += blockDim.x / 32) {
+    const Group& group = groups[params.tiles.Quotient(first_tile + tile)];
+    if (input >= group.size) continue;
+    const int result = tile * max_inputs + input,
+              channel = params.tiles.Remainder(first_tile + tile) * kTileChannels + row;
+    *reinterpret_cast<uint32_t*>(params.hidden + group.pairs[input] * params.slice_width + channel) =
+        ClampedSwigluPair(partials.Sum(result, row), partials.Sum(result, row + 8), limits);
+  }
+#endif
+}
+
+template <int kBlocks>
+__global__ void __maxnreg__(64) StreamDownKernel(const __grid_constant__ StreamParams params) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(1024) uint8_t shared[];
+  __shared__ uint64_t barriers[32];
+  __shared__ Groups groups;
+  __shared__ float2 pair_weights[kMaxStreamPairs];  // the weight, and whether the pair counts
+  const ExpertsParams& experts = params.experts;
+  const ExpertsShape& shape = experts.shape;
+  const StreamInputs inputs(shared + params.inputs_offset, params.pairs, params.input_blocks.value);
+  const Partials partials(params, shared);
+  const int first_row = blockIdx.x * params.tiles.value * params.tile_rows;
+  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
+
+  ReleaseNextKernel();
+  const int slot = params.slots.Remainder(threadIdx.x);
+  const bool routed = threadIdx.x < params.pairs && slot < shape.top_k;
+  const float weight =
+      routed ? __ldcg(experts.weights + params.slots.Quotient(threadIdx.x) * shape.top_k + slot) : 1.0f;
+  const int expert = LoadExpert(params);
+  if (threadIdx.x < params.pairs) pair_weights[threadIdx.x] = {weight, expert >= 0 ? 1.0f : 0.0f};
+  const int num_groups = FindGroups<true>(params, expert, groups);
+  StreamBatch<Fp8Decoder, kBlocks> batch(shared, barriers, params.tile_rows * kScaleBlock);
+
+  RunStreamLoop(
+      batch, num_groups * params.tiles.value * params.splits.value, inputs,
+      [&](int task) {
+        const int tile = params.splits.Quotient(task),
+                  first_block = params.splits.Remainder(task) * params.split_blocks;
+        const Group& group = groups[params.tiles.Quotient(tile)];
+        const int row = first_row + params.tiles.Remainder(tile) * params.tile_rows;
+        const auto scales = [&](int lower) {
+          return group.scales + uint32_t(min(row + 8 * lower + threadIdx.x % 32 / 4, shape.hidden - 1)) / kScaleBlock *
+                                    group.scale_stride;
+        };
+        return StreamTask{params.maps + (group.start >= 0),
+                          group.expert,
+                          row,
+                          max(group.start, 0) / kScaleBlock,
+                          {scales(0), scales(1)},
+                          first_block,
+                          min(first_block + params.split_blocks, int(CeilDiv(uint32_t(group.extent), kScaleBlock))),
+                          group.pairs};
+      },
+      [&] {
+        WaitForPreviousKernel();
+        inputs.Fill<Bf16>(params.pairs, params.input_blocks, [&](int pair, int column) {
+          const bool written =
+              pair_weights[pair].y != 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
+          return written ? params.hidden + pair * params.slice_width + column : nullptr;
+        });
+        __syncthreads();
+      },
+      [&](int task, const StreamSums& sums) {
+        const int tile = params.splits.Quotient(task);
+        const Group& group = groups[params.tiles.Quotient(tile)];
+        partials.Store(params.splits.Remainder(task), sums, group.size, [&](int input) {
+          return group.pairs[input] * params.tiles.value + params.tiles.Remainder(tile);
+        });
+      });
+  __syncthreads();
+
+  // Eight lanes take two columns of a token: they sum its pairs in turn, and then one another's sums.
+  const int lane = threadIdx.x % 32, warps_per_token = 2 * params.tiles.value;
+  for (int i = threadIdx.x / 32; i < shape.num_tokens * warps_per_token; i += blockDim.x / 32) {
+    const int token = params.tiles.Quotient(i / 2), tile = params.tiles.Remainder(i / 2),
+              row = i % 2 * 8 + lane % 4 * 2;
+    float2 sum = {};
+    for (int pair = token * params.slots.value + lane / 4; pair < (token + 1) * params.slots.value; pair += 8) {
+      const float2 values = UnpackPair<Bf16>(partials.Sum(pair * params.tiles.value + tile, row)),
+                   scale = pair_weights[pair];
+      if (scale.y != 0) sum = {fmaf(scale.x, values.x, sum.x), fmaf(scale.x, values.y, sum.y)};
+    }
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2) {
+      sum = {sum.x + __shfl_xor_sync(kFullWarp, sum.x, step), sum.y + __shfl_xor_sync(kFullWarp, sum.y, step)};
+    }
+    const int column = first_row + tile * params.tile_rows + row;
+    if (lane >= 4 || row >= params.tile_rows || column >= shape.hidden) continue;
+    StorePair(experts.output, token * shape.hidden + column, experts.output_type, sum);
+  }
+#endif
+}
+
+struct StreamLaunch {
+  StreamParams params;
+  LaunchShape shape;
+};
+
+StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool down) {
+  const StreamConfig& config = down ? plan.stream_down : plan.stream_gate_up;
+  StreamParams params{};
+  params.pairs = shape.pairs();
+  params.slice_width = shape.slice_width();
+  params.slots = SmallDivisor(shape.slots());
+  params.input_blocks = SmallDivisor(CeilDiv(down ? params.slice_width : shape.hidden, kScaleBlock));
+  params.split_blocks = config.split_blocks;
+  params.splits = SmallDivisor(CeilDiv(params.input_blocks.value, config.split_blocks));
+  const int block_rows = CeilDiv(shape.hidden, config.blocks);
+  const int widest = shape.shared_intermediate ? params.slice_width : shape.intermediate;
+  params.tiles = SmallDivisor(down ? CeilDiv(block_rows, kStreamRows) : widest / kTileChannels);
+  params.tile_rows = RoundUp(CeilDiv(block_rows, params.tiles.value), 2);
+  params.grid = SmallDivisor(down ? CeilDiv(shape.hidden, params.tiles.value * params.tile_rows) : config.blocks);
+  const int max_inputs = std::min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
+  const int results =
+      down ? params.pairs * params.tiles.value : CeilDiv(params.pairs * params.tiles.value, config.blocks) * max_inputs;
+  const int partial_bytes = results * params.splits.value * kStreamRows * sizeof(float);
+  params.inputs_offset = config.warps * config.batch * kStreamBlockBytes;
+  params.partials_offset =
+      params.inputs_offset + StreamInputs::Bytes(down ? params.pairs : shape.num_tokens, params.input_blocks.value);
+  return {params, {params.grid.value, 32u * config.warps, params.partials_offset + partial_bytes}};
+}
+
+template <typename Function>
+void DispatchBatch(const StreamConfig& config, const Function& function) {
+  if (config.batch == 2) return function(std::integral_constant<int, 2>());
+  if (config.batch == 3) return function(std::integral_constant<int, 3>());
+  function(std::integral_constant<int, 4>());
+}
+
+}  // namespace
+
+int64_t StreamSharedBytes(const ExpertsShape& shape, const ExpertsPlan& plan) {
+  return std::max(Describe(shape, plan, false).shape.shared_bytes, Describe(shape, plan, true).shape.shared_bytes) +
+         sizeof(Groups);
+}
+
+void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, void* hidden, cudaStream_t stream) {
+  StreamLaunch gate_up = Describe(experts.shape, plan, false), down = Describe(experts.shape, plan, true);
+  gate_up.params.experts = down.params.experts = experts;
+  gate_up.params.hidden = down.params.hidden = static_cast<uint16_t*>(hidden);
+  gate_up.params.maps[0] = WeightMap(experts.gate_up, 2, kTileChannels);
+  gate_up.params.maps[1] = WeightMap(experts.shared_gate_up, 2, kTileChannels);
+  down.params.maps[0] = WeightMap(experts.down, 1, down.params.tile_rows);
+  down.params.maps[1] = WeightMap(experts.shared_down, 1, down.params.tile_rows);
+  DispatchBatch(plan.stream_gate_up, [&](auto batch) {
+    if (experts.input_type == FloatType::kBf16) {
+      Launch<StreamGateUpKernel<Bf16, batch>>(gate_up.shape, stream, gate_up.params);
+    } else {
+      Launch<StreamGateUpKernel<Fp16, batch>>(gate_up.shape, stream, gate_up.params);
+    }
+  });
+  DispatchBatch(plan.stream_down,
+                [&](auto batch) { Launch<StreamDownKernel<batch>>(down.shape, stream, down.params); });
+}
+
+}  // namespace paddle_moe
