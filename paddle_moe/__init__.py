@@ -1,5 +1,12 @@
 """Fast Mixture-of-Experts layers and CUDA operators for PaddlePaddle."""
 
+from paddle_moe.requirements import check_paddle
+
+check_paddle()  # before anything imports it
+
+from paddle_moe import ops
+from paddle_moe.config import MoEConfig
+from paddle_moe.layers.fused_moe import FusedMoE
 from paddle_moe.version import VERSION as __version__
 
-__all__ = ["__version__"]
+__all__ = ["FusedMoE", "MoEConfig", "__version__", "ops"]

@@ -18,6 +18,7 @@ from unittest import mock
 import paddle
 
 from paddle_moe import extension
+from paddle_moe.requirements import installed_gpus
 
 PACKAGE = Path(__file__).resolve().parent
 SOURCES = PACKAGE / "custom_ops" if (PACKAGE / "custom_ops").is_dir() else PACKAGE.parent / "custom_ops"
@@ -50,7 +51,7 @@ def parse_targets(arch_list: str) -> list[str]:
 def choose_targets() -> list[str]:
     """The targets in PADDLE_CUDA_ARCH_LIST, else this machine's GPUs, else Hopper."""
     requested = parse_targets(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""))
-    return requested or parse_targets(" ".join(extension.installed_gpus())) or ["90a"]
+    return requested or parse_targets(" ".join(installed_gpus())) or ["90a"]
 
 
 def _cuda_home(nvcc: Path) -> Path:

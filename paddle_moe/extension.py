@@ -4,8 +4,6 @@ import functools
 import importlib
 import json
 import platform
-import shutil
-import subprocess
 from pathlib import Path
 from types import ModuleType
 
@@ -23,14 +21,6 @@ def environment() -> str:
     wheel = "paddlepaddle-gpu" if paddle.is_compiled_with_cuda() else "paddlepaddle"
     python = ".".join(platform.python_version_tuple()[:2])
     return f"paddle_moe {VERSION}, {wheel} {paddle.__version__}, Python {python}"
-
-
-def installed_gpus() -> list[str]:
-    """The compute capability of each NVIDIA GPU in this machine, such as "9.0", whether or not Paddle can use it."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = subprocess.run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"], capture_output=True)
-    return query.stdout.decode().split() if query.returncode == 0 else []
 
 
 def is_built() -> bool:
@@ -63,10 +53,10 @@ def capability(tensor: paddle.Tensor) -> int:
 
     While a static graph is traced, tensors have no place and the default device counts.
     """
-    place = tensor.place if isinstance(tensor, paddle.Tensor) else paddle.framework._current_expected_place_()
-    key = str(place)
+    eager = isinstance(tensor, paddle.Tensor)
+    key = tensor._place_str if eager else str(paddle.framework._current_expected_place_())
     if key not in _capabilities:
-        _capabilities[key] = _ask_cuda(place)
+        _capabilities[key] = _ask_cuda(tensor.place if eager else paddle.framework._current_expected_place_())
     return _capabilities[key]
 
 

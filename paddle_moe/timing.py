@@ -49,7 +49,7 @@ def replay_us(graph: CUDAGraph, flush_cache: bool = False, least_ms: float = 40.
     return statistics.median(laps(min(max(7, round(least_ms * 1000 / estimate)), 100)))
 
 
-def host_us(call: Call, repeats: int = 20) -> float:
+def host_us(call: Call, repeats: int = 40) -> float:
     """The median host time of an eager call, with the GPU's queue too short to block it."""
     times = []
     for _ in range(repeats):
@@ -57,4 +57,4 @@ def host_us(call: Call, repeats: int = 20) -> float:
         call()
         times.append(time.perf_counter() - start)
     paddle.device.synchronize()
-    return statistics.median(times) * 1e6
+    return statistics.median(times[repeats // 2 :]) * 1e6  # The first calls warm the allocator and the caches.

@@ -1,0 +1,25 @@
+"""The `paddle-moe` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from paddle_moe.commands import bench, build, demo, info
+
+COMMANDS = {"info": info, "build": build, "demo": demo, "bench": bench}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="paddle-moe", description="Fast Mixture-of-Experts layers for PaddlePaddle.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    args = parser.parse_args(arguments)
+    logging.getLogger().setLevel(logging.WARNING)  # Importing Paddle lowers it, which shows every HTTP request.
+    try:
+        COMMANDS[args.command].run(args)
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
+        print(f"paddle-moe: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""One module for each subcommand of `paddle-moe`, with `add_arguments(parser)` and `run(args)`."""

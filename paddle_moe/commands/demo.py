@@ -1,0 +1,61 @@
+"""Run one FP8 MoE layer on the default device, and print its time and its error against float32."""
+
+import argparse
+import statistics
+import timeit
+
+import numpy as np
+import paddle
+
+from paddle_moe import FusedMoE, MoEConfig, checkpoints, extension, timing
+from paddle_moe.checks import check_int
+from paddle_moe.commands.info import describe_device
+from paddle_moe.reference import moe
+
+BUILT_IN = MoEConfig(hidden_size=512, intermediate_size=256, num_experts=16, top_k=4)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a checkpoint folder or hub id; by default, a small random layer")
+    parser.add_argument("--layer", type=int, default=0, help="the model's decoder layer (default: 0)")
+    parser.add_argument("--tokens", type=int, default=64, help="how many random tokens to run (default: 64)")
+
+
+def _normal(generator: np.random.Generator, *shape: int, deviation: float = 1.0) -> paddle.Tensor:
+    return paddle.to_tensor(generator.standard_normal(shape, np.float32) * deviation).astype("bfloat16")
+
+
+def _time_us(layer: FusedMoE, x: paddle.Tensor) -> float:
+    if layer.backend == "reference" or not extension.capability(x):
+        return statistics.median(timeit.repeat(lambda: layer(x).cpu(), number=1, repeat=3)) * 1e6
+    calls = 8
+    with timing.captured([lambda: layer(x)] * calls) as (graph, _):
+        return timing.replay_us(graph) / calls
+
+
+def run(args: argparse.Namespace) -> None:
+    check_int("--tokens", args.tokens, 1)
+    generator = np.random.default_rng(0)
+    if args.model:
+        layer = FusedMoE.from_pretrained(args.model, args.layer, weight_format="fp8")
+        float_expert = checkpoints.open_layer(args.model, args.layer).float_expert
+    else:
+        count, hidden, width = BUILT_IN.num_experts, BUILT_IN.hidden_size, BUILT_IN.intermediate_size
+        router = _normal(generator, count, hidden, deviation=hidden**-0.5)
+        gate_up = _normal(generator, count, 2 * width, hidden, deviation=hidden**-0.5)
+        down = _normal(generator, count, hidden, width, deviation=width**-0.5)
+        layer = FusedMoE.from_weights(BUILT_IN, router, gate_up, down)
+
+        def float_expert(index: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
+            return gate_up[index].astype("float32"), down[index].astype("float32")
+
+    config = layer.config
+    x = _normal(generator, args.tokens, config.hidden_size)
+    expected = moe.unquantized(x, *layer.route(x), config, float_expert)
+    errors = (layer(x).astype("float32") - expected).norm(axis=1) / expected.norm(axis=1)
+    widths = f"{config.hidden_size} x {config.intermediate_size}"
+    print(f"layer:   {config.num_experts} experts of {widths}, top {config.top_k}, fp8")
+    print(f"device:  {describe_device()}")
+    print(f"backend: {layer.backend}")
+    print(f"time:    {_time_us(layer, x):.1f} us for {args.tokens} tokens")
+    print(f"error:   {np.median(errors.numpy()):.1%} against float32 (median row, relative L2)")

@@ -1,0 +1,66 @@
+"""The shape and the routing rule of an MoE layer."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_choice, check_int
+
+WIDTH_MULTIPLE = 16
+MAX_WIDTH = 65536
+MAX_GROUPS = 32
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """Describes `y = sum of weight * expert(x) over the chosen experts + shared(x)`, each expert a SwiGLU MLP.
+
+    Attributes:
+        hidden_size: The width of a token.
+        intermediate_size: The width inside a routed expert.
+        num_experts: How many routed experts there are.
+        top_k: How many of them a token takes.
+        scoring: "softmax" or "sigmoid" turns the router's logits into scores.
+        renormalize: Whether the chosen scores are divided by their sum.
+        num_groups: Equal runs of experts, each ranked by the sum of its two best scores.
+        top_groups: How many of those groups a token chooses from.
+        routed_scaling_factor: Multiplies the routed experts' weights, and not the shared expert.
+        shared_intermediate_size: The width inside the shared expert, or 0 for none. Add up the widths of several.
+        swiglu_limit: Caps the gate from above and the up projection on both sides.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    num_groups: int = 1
+    top_groups: int = 1
+    routed_scaling_factor: float = 1.0
+    shared_intermediate_size: int = 0
+    swiglu_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        check_int("hidden_size", self.hidden_size, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
+        check_int("intermediate_size", self.intermediate_size, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
+        check_int("shared_intermediate_size", self.shared_intermediate_size, 0, MAX_WIDTH, WIDTH_MULTIPLE)
+        check_int("num_experts", self.num_experts, 1, MAX_EXPERTS)
+        check_int("num_groups", self.num_groups, 1, min(MAX_GROUPS, max(self.num_experts // 2, 1)))
+        if self.num_experts % self.num_groups:
+            raise ValueError(f"num_groups must divide num_experts ({self.num_experts}), not {self.num_groups}")
+        check_int("top_groups", self.top_groups, 1, self.num_groups)
+        check_int("top_k", self.top_k, 1, min(MAX_TOP_K, self.num_experts // self.num_groups * self.top_groups))
+        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        if not isinstance(self.renormalize, bool):
+            raise TypeError(f"renormalize must be True or False, not {self.renormalize!r}")
+        _check_positive("routed_scaling_factor", self.routed_scaling_factor)
+        if self.swiglu_limit is not None:
+            _check_positive("swiglu_limit", self.swiglu_limit)
+
+
+def _check_positive(name: str, value: float) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")

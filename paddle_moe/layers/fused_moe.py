@@ -1,0 +1,303 @@
+"""The Mixture-of-Experts layer."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_moe import checkpoints
+from paddle_moe.backends import BACKENDS
+from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, MAX_TOP_K, check_choice, check_int, check_tensor
+from paddle_moe.config import MoEConfig
+from paddle_moe.dispatch import without_backward
+from paddle_moe.formats import FORMATS, Experts, TensorSpec
+from paddle_moe.layers.quantized import QuantizedLayer, State, as_stored, untraced
+from paddle_moe.reference.fp8 import BLOCK
+from paddle_moe.router import Router, join_terms, split_terms
+
+# Rows of all experts in one call, which keeps every row and tile number within 32 bits.
+MAX_PAIRS = 1 << 24
+
+_ROUTER, _BIAS, _SHARED = "gate.weight", "gate.e_score_correction_bias", "shared_experts."
+
+
+class FusedMoE(QuantizedLayer):
+    """A router, its experts and an optional shared expert, for inference.
+
+    `FusedMoE(config)` holds zeros on the default device until `set_state_dict` fills it. The other constructors put
+    the layer where its weights are.
+
+    Attributes:
+        config: The layer's `MoEConfig`.
+        weight_format: The name of the arithmetic, which is the same on every backend.
+        backend: What runs it on its present device: "sm90" or "reference".
+    """
+
+    def __init__(
+        self, config: MoEConfig, weight_format: str = "fp8", backend: str = "auto", *, _state: State | None = None
+    ) -> None:
+        _check_config(config, weight_format)
+        super().__init__(backend)
+        self.config, self.weight_format = config, weight_format
+        self._has_router = _state is None or _ROUTER in _state
+        self._slots = config.top_k + -(-config.shared_intermediate_size // config.intermediate_size)
+        if _state is None:
+            self._adopt_zeros()
+        else:
+            self._adopt(_state)
+
+    @classmethod
+    def from_weights(
+        cls,
+        config: MoEConfig,
+        router: paddle.Tensor | None,
+        gate_up: paddle.Tensor,
+        down: paddle.Tensor,
+        selection_bias: paddle.Tensor | None = None,
+        shared_gate_up: paddle.Tensor | None = None,
+        shared_down: paddle.Tensor | None = None,
+        activation_scales: paddle.Tensor | None = None,
+        weight_format: str = "fp8",
+        backend: str = "auto",
+    ) -> "FusedMoE":
+        """Quantise float weights. Matrices are [out, in], and gate rows come before up rows.
+
+        Args:
+            router: [experts, hidden], or None for a layer that only runs `experts`.
+            gate_up: [experts, 2 * intermediate, hidden].
+            down: [experts, hidden, intermediate].
+            selection_bias: [experts] or [1, experts], added to the scores for the choice only.
+            shared_gate_up: [2 * shared_intermediate, hidden].
+            shared_down: [hidden, shared_intermediate].
+            activation_scales: For formats with calibrated activations; "fp8" takes none.
+        """
+        _check_config(config, weight_format)
+        if activation_scales is not None:
+            raise ValueError(
+                f"activation_scales must be None for {weight_format!r}, which scales each block as it runs"
+            )
+        hidden, width, shared_width = config.hidden_size, config.intermediate_size, config.shared_intermediate_size
+        check_tensor("gate_up", gate_up, FLOAT_TYPES, [config.num_experts, 2 * width, hidden])
+        check_tensor("down", down, FLOAT_TYPES, [config.num_experts, hidden, width], gate_up)
+        state = _router_state(config, router, selection_bias, gate_up)
+        quantize, names = FORMATS[weight_format].quantize, FORMATS[weight_format].names
+        if _wants_shared(
+            config, shared_gate_up is not None or shared_down is not None, "shared_gate_up and shared_down"
+        ):
+            check_tensor("shared_gate_up", shared_gate_up, FLOAT_TYPES, [2 * shared_width, hidden], gate_up)
+            check_tensor("shared_down", shared_down, FLOAT_TYPES, [hidden, shared_width], gate_up)
+            shared = quantize(paddle.unsqueeze(shared_gate_up, 0), paddle.unsqueeze(shared_down, 0))
+            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(names, shared, strict=True))
+        state.update(zip(names, quantize(gate_up, down), strict=True))
+        return cls(config, weight_format, backend, _state=state)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        config: MoEConfig,
+        gate_up: paddle.Tensor,
+        gate_up_scale: paddle.Tensor,
+        down: paddle.Tensor,
+        down_scale: paddle.Tensor,
+        router: paddle.Tensor | None = None,
+        selection_bias: paddle.Tensor | None = None,
+        shared: Sequence[paddle.Tensor] | None = None,
+        backend: str = "auto",
+    ) -> "FusedMoE":
+        """Use an engine's block-FP8 tensors where they are, without a copy.
+
+        Args:
+            gate_up: FP8 (or its bytes) [experts, 2 * intermediate, hidden], gate rows first.
+            gate_up_scale: [experts, 2 * intermediate / 128, blocks of hidden]; a weight is its code times its scale.
+            down: [experts, hidden, intermediate].
+            down_scale: [experts, blocks of hidden, intermediate / 128].
+            router: Float [experts, hidden]. Without it the layer only runs `experts`.
+            selection_bias: [experts] or [1, experts].
+            shared: The same four tensors for the shared expert, without the first axis.
+        """
+        _check_config(config, "fp8")
+        # Otherwise an engine's scale block would straddle gate and up.
+        check_int("intermediate_size", config.intermediate_size, BLOCK, multiple_of=BLOCK)
+        check_int("shared_intermediate_size", config.shared_intermediate_size, 0, multiple_of=BLOCK)
+        given = {"gate_up": gate_up, "gate_up_scale": gate_up_scale, "down": down, "down_scale": down_scale}
+        if _wants_shared(config, shared is not None, "shared"):
+            check_int("len(shared)", len(shared or ()), 4, 4)
+            given.update((f"shared[{index}]", tensor) for index, tensor in enumerate(shared or ()))
+        specs = _expert_specs(config, "fp8").items()
+        state = {
+            name: as_stored(argument, tensor, spec, gate_up)
+            for (name, spec), (argument, tensor) in zip(specs, given.items(), strict=True)
+        }
+        return cls(config, "fp8", backend, _state=state | _router_state(config, router, selection_bias, gate_up))
+
+    @classmethod
+    def from_pretrained(
+        cls, source: str | os.PathLike[str], layer: int, weight_format: str | None = None, backend: str = "auto"
+    ) -> "FusedMoE":
+        """Load one MoE layer of a checkpoint onto the default device, reading only that layer's tensors.
+
+        Args:
+            source: A folder, or a model id on the Hugging Face hub.
+            layer: The index of the decoder layer.
+            weight_format: By default the checkpoint's own, so that nothing loses precision unasked.
+        """
+        if weight_format is not None:
+            check_choice("weight_format", weight_format, FORMATS)
+        stored = checkpoints.open_layer(source, layer)
+        weight_format = weight_format or stored.weight_format
+        if weight_format not in FORMATS:
+            raise ValueError(f'{source} holds unquantised weights. Pass weight_format="fp8" to quantise them.')
+        config, names = stored.config, FORMATS[weight_format].names
+        state = dict(zip(names, stored.routed(FORMATS[weight_format]), strict=True))
+        if config.shared_intermediate_size:
+            shared = stored.shared(FORMATS[weight_format])
+            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(names, shared, strict=True))
+        state |= _router_state(config, stored.router(), stored.selection_bias(), state[names[0]])
+        return cls(config, weight_format, backend, _state=state)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        """The layer's output for `x` [..., hidden] in bf16, fp16 or float32, with the same shape and dtype."""
+        return _forward(self, x)
+
+    def route(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """The chosen experts (int64) and their weights (float32), each [..., top_k] and best first.
+
+        The weights include `routed_scaling_factor`.
+        """
+        ids, weights = _route(self, x)
+        return ids, weights
+
+    def experts(self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor) -> paddle.Tensor:
+        """The weighted sum of the given routed experts, without the shared one.
+
+        `topk_ids` (int32 or int64) and `topk_weights` (float32) are [..., choices] or [tokens, choices]. An id of -1,
+        or any other that names no expert, adds nothing.
+        """
+        return _experts(self, x, topk_ids, topk_weights)
+
+    def extra_repr(self) -> str:
+        return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
+
+    def _state_specs(self) -> dict[str, TensorSpec]:
+        return (_router_specs(self.config) if self._has_router else {}) | _expert_specs(self.config, self.weight_format)
+
+    def _pack(self, state: State) -> State:
+        names = FORMATS[self.weight_format].names
+        buffers = {name: state[name] for name in names}
+        if self.config.shared_intermediate_size:
+            buffers.update((f"shared_{name}", state[_SHARED + name].unsqueeze(0)) for name in names)
+        if self._has_router:
+            router = Router(*split_terms(state[_ROUTER]), state[_BIAS])
+            buffers.update((f"router_{name}", tensor) for name, tensor in router._asdict().items())
+        return buffers
+
+    def _unpack(self) -> State:
+        names, buffers = FORMATS[self.weight_format].names, self._buffers
+        state = (
+            {_ROUTER: join_terms(buffers["router_terms"]), _BIAS: buffers["router_bias"]} if self._has_router else {}
+        )
+        state.update((name, buffers[name]) for name in names)
+        if self.config.shared_intermediate_size:
+            state.update((_SHARED + name, buffers[f"shared_{name}"][0]) for name in names)
+        return state
+
+    def _tensors(self, x: paddle.Tensor, prefix: str, names: Sequence[str]) -> Experts:
+        # Attribute access is slow, but only it turns a buffer into a value of a static graph.
+        if isinstance(x, paddle.Tensor):
+            return tuple([self._buffers[prefix + name] for name in names])
+        return tuple([getattr(self, prefix + name) for name in names])
+
+    def _router(self, x: paddle.Tensor) -> Router:
+        if not self._has_router:
+            raise ValueError("This layer was made without a router, so it can only run `experts`.")
+        return Router(*self._tensors(x, "router_", Router._fields))
+
+    def _count_tokens(self, x: paddle.Tensor, slots: int) -> int:
+        """Check `x`; the count is negative if a static graph leaves it open."""
+        shape = check_tensor("x", x, FLOAT_TYPES, beside=self._anchor())
+        if not shape or shape[-1] != self.config.hidden_size:
+            raise ValueError(f"x must have shape [..., {self.config.hidden_size}], not {list(shape)}")
+        tokens = -1 if -1 in shape else math.prod(shape) // shape[-1]
+        if tokens * slots > MAX_PAIRS:
+            raise ValueError(f"x has {tokens} tokens, but one call takes at most {MAX_PAIRS // slots}")
+        return tokens
+
+
+@untraced
+def _forward(layer: FusedMoE, x: paddle.Tensor) -> paddle.Tensor:
+    layer._count_tokens(x, layer._slots)
+    config, weight_format = layer.config, FORMATS[layer.weight_format]
+    routed = layer._tensors(x, "", weight_format.names)
+    shared = layer._tensors(x, "shared_", weight_format.names) if config.shared_intermediate_size else None
+    return without_backward(BACKENDS[layer.backend].forward, x, config, weight_format, layer._router(x), routed, shared)
+
+
+@untraced
+def _route(layer: FusedMoE, x: paddle.Tensor) -> list[paddle.Tensor]:
+    layer._count_tokens(x, layer.config.top_k)
+    return without_backward(BACKENDS[layer.backend].route, x, layer.config, layer._router(x))
+
+
+@untraced
+def _experts(layer: FusedMoE, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor) -> paddle.Tensor:
+    shape = check_tensor("topk_ids", topk_ids, INDEX_TYPES, beside=layer._anchor())
+    choices = shape[-1] if shape else 0
+    check_int("the last axis of topk_ids", choices, 1, MAX_TOP_K)
+    tokens = layer._count_tokens(x, choices)
+    check_tensor("topk_ids", topk_ids, INDEX_TYPES, [tokens, choices] if len(shape) == 2 else [*x.shape[:-1], choices])
+    check_tensor("topk_weights", topk_weights, (paddle.float32,), shape, x)
+    weight_format = FORMATS[layer.weight_format]
+    routed = layer._tensors(x, "", weight_format.names)
+    return without_backward(
+        BACKENDS[layer.backend].experts, x, topk_ids, topk_weights, layer.config, weight_format, routed
+    )
+
+
+def _check_config(config: MoEConfig, weight_format: str) -> None:
+    if not isinstance(config, MoEConfig):
+        raise TypeError(f"config must be a MoEConfig, not {type(config).__name__}")
+    check_choice("weight_format", weight_format, FORMATS)
+
+
+def _wants_shared(config: MoEConfig, given: bool, arguments: str) -> bool:
+    if given != bool(config.shared_intermediate_size):
+        wanted = "None" if given else "given"
+        raise ValueError(
+            f"{arguments} must be {wanted}, as shared_intermediate_size is {config.shared_intermediate_size}"
+        )
+    return given
+
+
+def _router_specs(config: MoEConfig) -> dict[str, TensorSpec]:
+    return {
+        _ROUTER: TensorSpec([config.num_experts, config.hidden_size], paddle.float32),
+        _BIAS: TensorSpec([config.num_experts], paddle.float32),
+    }
+
+
+def _expert_specs(config: MoEConfig, format_name: str) -> dict[str, TensorSpec]:
+    weight_format = FORMATS[format_name]
+    routed = weight_format.specs(config.num_experts, config.hidden_size, config.intermediate_size)
+    specs = dict(zip(weight_format.names, routed, strict=True))
+    if config.shared_intermediate_size:
+        shared = weight_format.specs(1, config.hidden_size, config.shared_intermediate_size)
+        for name, spec in zip(weight_format.names, shared, strict=True):
+            specs[_SHARED + name] = TensorSpec(spec.shape[1:], spec.dtype)
+    return specs
+
+
+def _router_state(
+    config: MoEConfig, router: paddle.Tensor | None, bias: paddle.Tensor | None, beside: paddle.Tensor
+) -> State:
+    if router is None:
+        if bias is not None:
+            raise ValueError("selection_bias must be None when there is no router")
+        return {}
+    specs = _router_specs(config)
+    weight = as_stored("router", router, specs[_ROUTER], beside)
+    if bias is None:
+        return {_ROUTER: weight, _BIAS: paddle.zeros_like(weight[:, 0])}
+    if isinstance(bias, paddle.Tensor) and bias.shape == [1, config.num_experts]:
+        bias = bias[0]
+    return {_ROUTER: weight, _BIAS: as_stored("selection_bias", bias, specs[_BIAS], beside).clone()}

@@ -1,0 +1,116 @@
+"""The MoE layer. Gate, up, their SwiGLU and the down product are each rounded to bf16; sums are float32."""
+
+import functools
+from collections.abc import Callable
+
+import paddle
+
+from paddle_moe.config import MoEConfig
+from paddle_moe.formats import Experts, WeightFormat
+from paddle_moe.reference import routing
+from paddle_moe.reference.fp8 import round_to, swiglu
+from paddle_moe.reference.tensors import length_of
+from paddle_moe.router import Router, join_terms
+
+
+def _tokens(x: paddle.Tensor) -> paddle.Tensor:
+    """[..., hidden] as float32 [tokens, hidden], holding 16-bit values."""
+    rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
+    return round_to(rows, "bfloat16" if x.dtype == paddle.float32 else x.dtype)
+
+
+def _like_tokens(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
+    """[tokens, any] with the leading axes of `x`."""
+    leading = [length_of(x, axis) for axis in range(x.ndim - 1)]
+    return rows.reshape([*leading, rows.shape[1]])
+
+
+def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+    logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+    rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
+    return routing.route(logits, router.bias, *rule, config.routed_scaling_factor)
+
+
+def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor, limit: float | None) -> list[paddle.Tensor]:
+    gate, up = paddle.split(paddle.matmul(inputs, gate_up, transpose_y=True), 2, axis=1)
+    return [gate, up] if limit is None else [gate.clip(max=limit), up.clip(-limit, limit)]
+
+
+def _expert(
+    config: MoEConfig, weight_format: WeightFormat, weights: Experts, inputs: paddle.Tensor, index: int
+) -> paddle.Tensor:
+    gate_up, down = weight_format.dequantize(weights, index)
+    gate, up = (round_to(half, "bfloat16") for half in _gate_and_up(inputs, gate_up, config.swiglu_limit))
+    hidden = weight_format.round_activations(round_to(swiglu(gate, up), "bfloat16"))
+    return round_to(paddle.matmul(hidden, down, transpose_y=True), "bfloat16")
+
+
+def _routed_sum(
+    inputs: paddle.Tensor,
+    ids: paddle.Tensor,
+    weights: paddle.Tensor,
+    num_experts: int,
+    expert: Callable[[paddle.Tensor, int], paddle.Tensor],
+) -> paddle.Tensor:
+    slots = ids.shape[-1]
+    ids, weights = ids.flatten(), weights.flatten()
+    tokens, terms = [], []
+    for index in range(num_experts):
+        pairs = paddle.nonzero(ids == index).flatten()
+        if pairs.shape[0] != 0:
+            tokens.append(pairs // slots)
+            terms.append(expert(paddle.gather(inputs, tokens[-1]), index) * paddle.gather(weights, pairs).unsqueeze(1))
+    total = paddle.zeros_like(inputs)
+    return paddle.index_add(total, paddle.concat(tokens), 0, paddle.concat(terms)) if terms else total
+
+
+def unquantized(
+    x: paddle.Tensor,
+    topk_ids: paddle.Tensor,
+    topk_weights: paddle.Tensor,
+    config: MoEConfig,
+    matrices: Callable[[int | None], tuple[paddle.Tensor, paddle.Tensor]],
+) -> paddle.Tensor:
+    """The layer in float32. `matrices(index)` gives an expert's gate-up and down, and for None the shared one's."""
+
+    def expert(inputs: paddle.Tensor, index: int | None) -> paddle.Tensor:
+        gate_up, down = matrices(index)
+        return paddle.matmul(swiglu(*_gate_and_up(inputs, gate_up, config.swiglu_limit)), down, transpose_y=True)
+
+    tokens = _tokens(x)
+    total = _routed_sum(tokens, topk_ids, topk_weights, config.num_experts, expert)
+    return _like_tokens(total + expert(tokens, None) if config.shared_intermediate_size else total, x)
+
+
+def route(x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
+    return [_like_tokens(chosen, x) for chosen in _choose(_tokens(x), config, router)]
+
+
+def experts(
+    x: paddle.Tensor,
+    topk_ids: paddle.Tensor,
+    topk_weights: paddle.Tensor,
+    config: MoEConfig,
+    weight_format: WeightFormat,
+    routed: Experts,
+) -> paddle.Tensor:
+    inputs = weight_format.round_activations(_tokens(x))
+    expert = functools.partial(_expert, config, weight_format, routed)
+    return _like_tokens(_routed_sum(inputs, topk_ids, topk_weights, config.num_experts, expert), x).astype(x.dtype)
+
+
+def forward(
+    x: paddle.Tensor,
+    config: MoEConfig,
+    weight_format: WeightFormat,
+    router: Router,
+    routed: Experts,
+    shared: Experts | None,
+) -> paddle.Tensor:
+    tokens = _tokens(x)
+    inputs = weight_format.round_activations(tokens)
+    expert = functools.partial(_expert, config, weight_format, routed)
+    total = _routed_sum(inputs, *_choose(tokens, config, router), config.num_experts, expert)
+    if shared is not None:
+        total = total + _expert(config, weight_format, shared, inputs, 0)
+    return _like_tokens(total, x).astype(x.dtype)

@@ -1,0 +1,28 @@
+"""A router's weights as tensor cores take them: three bf16 terms that add up to the float32 values."""
+
+from typing import NamedTuple
+
+import paddle
+
+TERMS = 3
+
+
+class Router(NamedTuple):
+    terms: paddle.Tensor  # bf16 [3, experts, hidden]
+    used_terms: paddle.Tensor  # int32 [1]: the later terms are zeros
+    bias: paddle.Tensor  # float32 [experts], added to the scores for the choice only
+
+
+def split_terms(weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The terms of a float [experts, hidden] matrix, and how many of them are needed."""
+    rest, terms, used = weight.astype("float32"), [], 1
+    for _ in range(TERMS):
+        terms.append(rest.astype("bfloat16").astype("float32"))
+        rest = rest - terms[-1]
+        used += bool((rest != 0).any())
+    return paddle.stack(terms).astype("bfloat16"), paddle.to_tensor([min(used, TERMS)], "int32", weight.place)
+
+
+def join_terms(terms: paddle.Tensor) -> paddle.Tensor:
+    first, second, third = paddle.unstack(terms.astype("float32"))
+    return first + (second + third)

@@ -1,0 +1,103 @@
+"""Small MoE layers and the accuracy rules that they must meet."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import paddle
+
+from paddle_moe import FusedMoE, MoEConfig
+from paddle_moe.reference import moe
+
+ERNIE = MoEConfig(256, 128, 8, 3, shared_intermediate_size=256)
+QWEN = MoEConfig(512, 384, 16, 4)
+DEEPSEEK = MoEConfig(384, 128, 32, 8, "sigmoid", True, 4, 2, 2.5, 128)
+RAGGED = MoEConfig(400, 208, 20, 6, renormalize=False, shared_intermediate_size=336, swiglu_limit=1.5)
+CONFIGS = {"ernie": ERNIE, "qwen": QWEN, "deepseek": DEEPSEEK, "ragged": RAGGED}
+
+
+def tensor(values, dtype="bfloat16"):
+    return paddle.to_tensor(np.asarray(values, np.float32), place="cpu").astype(dtype)
+
+
+def array(values):
+    return values.cpu().astype("float32").numpy()
+
+
+def uneven_normal(generator, shape, block):
+    """Normal values whose size changes from one block of the last two axes to the next, so that scales matter."""
+    sizes = generator.uniform(0.4, 1.6, [*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])])
+    sizes = sizes.repeat(block[0], -2).repeat(block[1], -1)[..., : shape[-2], : shape[-1]]
+    return generator.standard_normal(shape, np.float32) * sizes.astype(np.float32)
+
+
+def tokens(config, count, dtype="bfloat16", seed=1):
+    return tensor(uneven_normal(np.random.default_rng(seed), (count, config.hidden_size), (1, 128)), dtype)
+
+
+@functools.cache
+def float_weights(config, seed=0):
+    generator = np.random.default_rng(seed)
+    count, hidden = config.num_experts, config.hidden_size
+
+    def matrices(*shape):
+        return tensor(uneven_normal(generator, shape, (128, 128)) * shape[-1] ** -0.5)
+
+    weights = {
+        "router": tensor(generator.standard_normal((count, hidden)) * hidden**-0.5, "float32"),
+        "selection_bias": tensor(generator.standard_normal(count) * 0.01, "float32"),
+        "gate_up": matrices(count, 2 * config.intermediate_size, hidden),
+        "down": matrices(count, hidden, config.intermediate_size),
+    }
+    if width := config.shared_intermediate_size:
+        weights |= {"shared_gate_up": matrices(2 * width, hidden), "shared_down": matrices(hidden, width)}
+    return weights
+
+
+def make_layer(config, device="cpu", seed=0, **replaced):
+    weights = float_weights(config, seed) | replaced
+    return FusedMoE.from_weights(config, **{name: value.to(device) for name, value in weights.items()})
+
+
+shared_layer = functools.cache(make_layer)  # for tests that leave it unchanged
+
+
+def random_routing(config, count, seed=2):
+    generator = np.random.default_rng(seed)
+    ids = generator.random((count, config.num_experts)).argsort(axis=1)[:, : config.top_k]
+    return paddle.to_tensor(np.ascontiguousarray(ids), place="cpu"), tensor(
+        generator.uniform(0.1, 1, ids.shape), "float32"
+    )
+
+
+def unquantized(config, x, ids, weights, with_shared=True):
+    stored = float_weights(config)
+
+    def matrices(index):
+        pair = (
+            (stored["shared_gate_up"], stored["shared_down"])
+            if index is None
+            else (stored["gate_up"][index], stored["down"][index])
+        )
+        return tuple(matrix.astype("float32") for matrix in pair)
+
+    shape = config if with_shared else dataclasses.replace(config, shared_intermediate_size=0)
+    return array(moe.unquantized(x, ids.cpu(), weights.cpu(), shape, matrices))
+
+
+def relative_error(actual, expected, axis=None):
+    return np.linalg.norm(actual - expected, axis=axis) / np.maximum(np.linalg.norm(expected, axis=axis), 1e-30)
+
+
+def assert_matches(actual, expected, exact=None):
+    """A last-bit difference in gate or up can move an FP8 code of their SwiGLU by a step, which is up to 12%."""
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) < 0.01
+    assert relative_error(actual, expected, axis=-1).max() < 0.06
+    if exact is not None:
+        assert relative_error(actual, exact) <= 1.02 * relative_error(expected, exact)
+
+
+def assert_same_bits(first, second):
+    assert first.dtype == second.dtype and first.shape == second.shape
+    np.testing.assert_array_equal(first.cpu().view("uint8").numpy(), second.cpu().view("uint8").numpy())
