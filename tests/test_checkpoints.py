@@ -12,6 +12,7 @@ from moe_cases import array, assert_same_bits, relative_error, tensor
 from safetensors.torch import load_file, save_file
 
 from paddle_moe import FusedMoE, checkpoints
+from paddle_moe.formats import FORMATS
 from paddle_moe.reference import moe
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -115,6 +116,15 @@ def test_only_the_layer_s_shards_are_read(saved, folder, device):
     assert layer.backend == ("reference" if device == "cpu" else "sm90")
     for name, value in layer.state_dict().items():
         assert_same_bits(value, expected[name])
+
+
+@pytest.mark.parametrize("width", [range(128), range(128, 144)])
+def test_a_part_of_a_layer_equals_that_part_of_the_whole(saved, width):
+    stored, fp8 = checkpoints.open_layer(saved, 1), FORMATS["fp8"]
+    gate_up, down = (matrix.numpy() for matrix in fp8.dequantize(stored.routed(fp8), 3))
+    part = fp8.dequantize(stored.routed(fp8, range(2, 5), width), 1)
+    np.testing.assert_array_equal(part[0].numpy(), gate_up[[*width, *(144 + row for row in width)]])
+    np.testing.assert_array_equal(part[1].numpy(), down[:, width])
 
 
 def test_nothing_is_quantised_unasked(saved):

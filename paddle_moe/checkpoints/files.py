@@ -37,8 +37,8 @@ class CheckpointFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._shard_of
 
-    def read(self, name: str, shape: list[int] | None = None, index: int | None = None) -> paddle.Tensor:
-        """A tensor of `shape`, or entry `index` of its first axis, on the CPU. It may be a view of the file."""
+    def read(self, name: str, shape: list[int] | None = None) -> paddle.Tensor:
+        """A tensor of `shape` on the CPU. It is a view of the file, so only the parts that are used get read."""
         if name not in self:
             raise ValueError(f"{self.source} has no tensor {name}")
         shard = self._shard_of[name]
@@ -49,7 +49,7 @@ class CheckpointFiles:
             raise ValueError(
                 f"{self.source}/{shard}: {name} has shape {stored.get_shape()}, but config.json implies {shape}"
             )
-        return stored[:] if index is None else stored[index]
+        return self._open(shard).get_tensor(name)
 
     def _find(self, name: str) -> Path | None:
         if os.path.isdir(self.source):
