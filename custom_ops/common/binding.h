@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "common/device.h"
+#include "common/scratch.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -75,6 +75,16 @@ T* Data(const Tensor& tensor) {
 template <typename T = void>
 T* Data(const OptionalTensor& tensor) {
   return tensor ? Data<T>(*tensor) : nullptr;
+}
+
+// Runs `work(scratch)` twice: to measure its scratch memory, and then to launch with one allocation of it.
+template <typename Work>
+void WithScratch(const Tensor& beside, const Work& work) {
+  Scratch measured;
+  work(measured);
+  const Tensor memory = empty({measured.bytes()}, DataType::UINT8, beside.place());
+  Scratch scratch(Data(memory));
+  work(scratch);
 }
 
 inline FloatType FloatTypeOf(const Tensor& tensor) {

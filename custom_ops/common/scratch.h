@@ -16,6 +16,7 @@ class Scratch {
     return reinterpret_cast<T*>(base_ + start);
   }
 
+  bool allocated() const { return base_ != 0; }
   int64_t bytes() const { return bytes_; }
 
  private:

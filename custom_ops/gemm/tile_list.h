@@ -19,23 +19,18 @@ constexpr int kRunTiles = 16;
 // Progress is counted in rows padded likewise.
 constexpr int kRowAlignment = 8;
 
-// Counters that many blocks poll have a cache line each.
+// The claims have a cache line to themselves.
 struct TileCounters {
   alignas(128) int num_tiles;
-  int padded_rows;
   alignas(128) int next_item[2];
-  alignas(128) int gated_rows;  // rows times column tiles that gate and up have finished
 
-  __host__ __device__ void Start(int tiles, int rows) {
-    num_tiles = tiles, padded_rows = rows;
-    next_item[0] = next_item[1] = gated_rows = 0;
-  }
+  __host__ __device__ void Start(int tiles) { num_tiles = tiles, next_item[0] = next_item[1] = 0; }
 };
 
 struct TileList {
   TileRun* runs;  // for each tile, the run that holds it
   TileCounters* counters;
-  int* tile_progress;  // for each tile, its share of `gated_rows`
+  int* progress;  // for each tile: rows times column tiles of its run that gate and up have finished
 };
 
 #ifdef __CUDACC__
@@ -54,7 +49,7 @@ __device__ __forceinline__ void ListTiles(const TileList& list, const TileRun& w
     const int start = tile / kRunTiles * kRunTiles;
     list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + start, whole.first_row + start * tile_rows,
                                           min(whole.num_rows - start * tile_rows, kRunTiles * tile_rows)};
-    if (list.tile_progress) list.tile_progress[whole.first_tile + tile] = 0;
+    list.progress[whole.first_tile + tile] = 0;
   }
 }
 #endif

@@ -23,7 +23,8 @@ class Consumer {
       }
       const int first_row = alone ? 0 : warpgroup_ * kWarpgroupRows;
       TileTotals totals = {};
-      Multiply(blocks, first_row, alone, totals);
+      const bool packed = (kind == ItemKind::kPlain ? problem_.plain : problem_.gated).input.packed_scales;
+      Multiply(Uniform(item.input_block), blocks, first_row, alone, packed, totals);
       ArriveIf(threadIdx.x == (alone ? warpgroup_ * kWarpgroupThreads : 0), control_.loaded[slot.stage]);
       Store(item, kind, first_row, totals);
     });
@@ -33,7 +34,8 @@ class Consumer {
  private:
   // Tensor cores add FP8 products imprecisely, so each 128-deep partial is scaled into a float32 total. One warpgroup
   // does that while the other's products run.
-  __device__ __forceinline__ void Multiply(int blocks, int first_row, bool alone, TileTotals& totals) {
+  __device__ __forceinline__ void Multiply(int first_block, int blocks, int first_row, bool alone, bool packed,
+                                           TileTotals& totals) {
     using Atom = cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
     const WgmmaConfig& config = problem_.config;
     const int lane = threadIdx.x % 32, row = first_row + warp_ % 4 * kWarpRows + lane / 4;
@@ -41,7 +43,7 @@ class Consumer {
     const uint32_t rows_offset = (kWeightBytes + first_row * kScaleBlock) / 16;
     float partial[64];
 #pragma unroll 1
-    for (; blocks > 0; --blocks, ring_.Advance(config.stages)) {
+    for (int block = first_block; block < first_block + blocks; ++block, ring_.Advance(config.stages)) {
       const uint32_t weights = uint32_t(first_stage) + ring_.stage * (StageBytes(config) / 16);
       const auto describe = [&](uint32_t start) {
         return (first_stage & ~0xffffffffull) | start;
@@ -60,7 +62,11 @@ class Consumer {
                       describe(weights + (half * kWeightBytes / 2 + depth) / 16), partial, depth > 0);
         }
         cute::warpgroup_commit_batch();
-        if (half == 0) upper = scales.rows[row], lower = scales.rows[row + 8], weight_scales = scales.weights;
+        if (half == 0) {
+          upper = ScaleFromWord(scales.rows[row], packed, block),
+          lower = ScaleFromWord(scales.rows[row + 8], packed, block);
+          weight_scales = scales.weights;
+        }
         const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
         const float factors[2] = {upper * weight_scale, lower * weight_scale};
         cute::warpgroup_wait<0>();
@@ -82,15 +88,16 @@ class Consumer {
       if (problem_.plain.column_tiles == 0) return;
       cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, warpgroup_);
       const int thread = threadIdx.x % kWarpgroupThreads;
-      AddReleaseIf(thread < 2, thread ? problem_.tiles.tile_progress + item.tile : &problem_.tiles.counters->gated_rows,
-                   PaddedRows(rows));
+      AddReleaseIf(thread < item.run_tiles, problem_.tiles.progress + item.first_tile + thread, PaddedRows(rows));
     } else if (tile.num_rows > 0) {
       const PlainOutput& output = problem_.plain_output;
       if (output.addend) AddAddend(totals, tile, output);
       if (output.type == FloatType::kBf16) {
         StorePlain<Bf16>(totals, tile, output, maps_.plain_output, staging, problem_.config.staging_buffers);
-      } else {
+      } else if (output.type == FloatType::kFp16) {
         StorePlain<Fp16>(totals, tile, output, maps_.plain_output, staging, problem_.config.staging_buffers);
+      } else {
+        StoreFloat32(totals, tile, output);
       }
     }
   }

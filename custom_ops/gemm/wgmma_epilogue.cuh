@@ -84,17 +84,37 @@ __device__ __forceinline__ void StoreGated(const TileTotals& totals, const WarpT
   });
 }
 
-__device__ __forceinline__ void AddAddend(TileTotals& totals, const WarpTile& tile, const PlainOutput& output) {
-  const int lane = threadIdx.x % 32;
+// Calls `visit(first, second, index)` for the lane's pairs of totals, with their index in rows `row_stride` apart.
+template <typename Visit>
+__device__ __forceinline__ void ForPairs(TileTotals& totals, const WarpTile& tile, int columns, int64_t row_stride,
+                                         const Visit& visit) {
+  const int lane = threadIdx.x % 32, first_column = tile.column_tile * kTileColumns + lane % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < 128; i += 2) {
-    const int row = lane / 4 + i % 4 * 4, column = tile.column_tile * kTileColumns + i / 4 * 8 + lane % 4 * 2;
-    if (row >= tile.num_rows || column >= output.columns) continue;
-    const int64_t index = (tile.first_row + row) * output.addend_row_stride + column;
-    const float2 addend = LoadPair(output.addend, index, output.addend_type);
-    totals[i / 64][i % 64] += addend.x;
-    totals[i / 64][i % 64 + 1] += addend.y;
+  for (int lower = 0; lower < 2; ++lower) {
+    const int row = lane / 4 + 8 * lower, end = row < tile.num_rows ? columns - first_column : 0;
+    const int64_t first = (tile.first_row + row) * row_stride + first_column;
+#pragma unroll
+    for (int j = 0; j < 32; ++j) {
+      float* const pair = &totals[j / 16][j % 16 * 4 + 2 * lower];
+      if (8 * j < end) visit(pair[0], pair[1], first + 8 * j);
+    }
   }
+}
+
+__device__ __forceinline__ void AddAddend(TileTotals& totals, const WarpTile& tile, const PlainOutput& output) {
+  const auto add = [&](FloatType type) {
+    ForPairs(totals, tile, output.columns, output.addend_row_stride, [&](float& first, float& second, int64_t index) {
+      const float2 addend = LoadPair(output.addend, index, type);
+      first += addend.x, second += addend.y;
+    });
+  };
+  output.addend_type == FloatType::kFp32 ? add(FloatType::kFp32) : add(FloatType::kBf16);
+}
+
+__device__ __forceinline__ void StoreFloat32(TileTotals& totals, const WarpTile& tile, const PlainOutput& output) {
+  ForPairs(totals, tile, output.columns, output.row_stride, [&](float first, float second, int64_t index) {
+    StorePair(output.values, index, FloatType::kFp32, {first, second});
+  });
 }
 
 // TMA stores 16 whole rows while the warp goes on. Fewer take plain stores, since the next rows are another group's.

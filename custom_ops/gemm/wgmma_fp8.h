@@ -15,8 +15,17 @@ struct Fp8Rows {
   const float* scales;
   int64_t scale_row_stride, scale_block_stride;
   int depth;
-  const int* source_rows;  // gate and up: where each row of the tile list is read from; `depth` is then whole blocks
+  const int* source_rows;   // gate and up: null, or where each row of the list is read from; `depth` is whole blocks
+  int64_t scale_group_gap;  // added to a scale's index once for each earlier group
+  bool packed_scales;       // four ue8m0 bytes to a word along the depth
 };
+
+#ifdef __CUDACC__
+// A float32 scale, or that of `block` in a word of four ue8m0 bytes.
+__device__ __forceinline__ float ScaleFromWord(uint32_t word, bool packed, int block) {
+  return __uint_as_float(__funnelshift_l(word, word, packed ? 23 - 8 * block : 0) & (packed ? 0x7f800000u : ~0u));
+}
+#endif
 
 struct Product {
   Fp8Rows input;
@@ -34,12 +43,12 @@ struct GatedOutput {
 };
 
 struct PlainOutput {
-  void* values;  // 16-bit [rows, row_stride]
+  void* values;  // [rows, row_stride]
   int64_t rows, row_stride;
   int columns;
   FloatType type;
-  const void* addend;  // null, or added before rounding
-  FloatType addend_type;
+  const void* addend;         // null, or added before rounding
+  FloatType addend_type;      // bf16 or float32
   int64_t addend_row_stride;  // 0 for a bias
 };
 
@@ -47,15 +56,20 @@ struct WgmmaConfig {
   int tile_rows;        // 64 or 128
   int stages;           // of 128 along the depth
   int staging_buffers;  // 2 or 4 for each warp, of 16 rows by 128 bytes
+  int lag;              // row tiles from gate and up to the plain product; at least kRunTiles
 };
 
+// An expert's rows vary round their mean, and a second tile reads its weights again.
+inline int TileRowsFor(int64_t mean_rows) { return mean_rows <= 40 ? 64 : 128; }
+
 // Four stages fit either way; what is left goes to the staging buffers.
-inline WgmmaConfig TiledConfig(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2}; }
+inline WgmmaConfig TiledConfig(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2, INT32_MAX}; }
 
 struct WgmmaProblem {
   TileList tiles;
   int* next_item;  // zeroed
   int slice_width;
+  int slice_rows;  // if not 0, the plain product's slices cut one input of this many rows along its depth
   Product gated, plain;
   GatedOutput gated_output;
   PlainOutput plain_output;

@@ -28,7 +28,7 @@ __device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const T
     const Fp8Weights& weights = slice < 0 ? product.weights : product.shared;
     const int group = slice < 0 ? slice + product.weights.groups : 0, first_block = plain ? offset / kScaleBlock : 0;
     const int first_row = Uniform(plain ? item.column_tile * kTileColumns : item.column_tile * kScaleBlock + offset);
-    const auto hint = static_cast<uint64_t>(Uniform(item.weights_reused) ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+    const auto hint = static_cast<uint64_t>(Uniform(item.run_tiles) > 1 ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
 
     // Lanes 0 and 1 copy the halves' scales. Past the matrix's edge the weights are zeros, and any scale will do.
     const int half = lane % 2, row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
@@ -74,26 +74,33 @@ class RowLoader {
   }
 
  private:
-  // Calls `load(stage)` as each of the item's stages becomes free.
+  // Calls `load(stage, block)` as each of the item's stages becomes free.
   template <typename Load>
   __device__ __forceinline__ void ForStages(const WorkItem& item, const Load& load) {
 #pragma unroll 1
-    for (int left = Uniform(item.blocks); left > 0; --left, ring_.Advance(problem_.config.stages)) {
+    for (int block = Uniform(item.input_block), end = block + Uniform(item.blocks); block < end;
+         ++block, ring_.Advance(problem_.config.stages)) {
       control_.empty[ring_.stage].wait(ring_.phase ^ 1);
-      load(shared_ + ring_.stage * StageBytes(problem_.config));
+      load(shared_ + ring_.stage * StageBytes(problem_.config), block);
       ArriveAfterCopies(control_.full[ring_.stage]);
     }
   }
 
-  // A tile's last row stands in for those past its end, whose results nobody stores.
-  __device__ int ListedRow(const WorkItem& item, int row) const { return item.first_row + min(row, item.num_rows - 1); }
+  // The last row stands in for those past the tile's end.
+  static __device__ int Clamped(const WorkItem& item, int row) { return min(row, item.num_rows - 1); }
+
+  static __device__ const float* ScalesOf(const Fp8Rows& input, const WorkItem& item, uint32_t row) {
+    return input.scales + row * input.scale_row_stride + item.group * input.scale_group_gap;
+  }
 
   template <int kCount>
-  __device__ __forceinline__ void CopyScales(const float* (&scales)[kCount], int64_t block_stride) {
+  __device__ __forceinline__ void CopyScales(const float* const (&scales)[kCount], const Fp8Rows& input,
+                                             uint32_t block) {
+    const int64_t offset = (block >> (input.packed_scales ? 2 : 0)) * input.scale_block_stride;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      CopyAsync4(SharedAddress(&control_.scales[ring_.stage].rows[thread_ + i * kRowLoaderThreads]), scales[i]);
-      scales[i] += block_stride;
+      CopyAsync4(SharedAddress(&control_.scales[ring_.stage].rows[thread_ + i * kRowLoaderThreads]),
+                 scales[i] + offset);
     }
   }
 
@@ -102,20 +109,24 @@ class RowLoader {
   template <int kPasses>
   __device__ __forceinline__ void Gather(const WorkItem& item) {
     const Fp8Rows& input = problem_.gated.input;
-    const auto source = [&](int row) -> uint32_t { return __ldg(input.source_rows + ListedRow(item, row)); };
+    const auto source = [&](int row) -> uint32_t {
+      const int listed = item.first_row + Clamped(item, row);
+      return input.source_rows ? __ldg(input.source_rows + listed) : listed;
+    };
+    const int own_rows = (item.num_rows - thread_ / 8 + 7) / 8;
     const uint8_t* rows[kPasses];
     const float* scales[CeilDiv(8 * kPasses, kRowLoaderThreads)];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i)
       rows[i] = input.codes + thread_ % 8 * 16 + uint64_t{source(8 * i + thread_ / 8)} * uint32_t(input.depth);
 #pragma unroll
-    for (int i = 0; 8 * i < kPasses; ++i)
-      scales[i] = input.scales + source(thread_ + i * kRowLoaderThreads) * input.scale_row_stride;
-    ForStages(item, [&](uint8_t* stage) {
+    for (int i = 0; 8 * i < kPasses; ++i) scales[i] = ScalesOf(input, item, source(thread_ + i * kRowLoaderThreads));
+    ForStages(item, [&](uint8_t* stage, int block) {
       const uint32_t target = SharedAddress(stage) + kWeightBytes + SwizzledOffset(thread_ / 8, thread_);
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 1024, rows[i]);
-      CopyScales(scales, input.scale_block_stride);
+      for (int i = 0; i < kPasses; ++i)
+        CopyAsync16(target + i * 1024, rows[i], i < own_rows);  // Zeros draw less power.
+      CopyScales(scales, input, block);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) rows[i] += kScaleBlock;
     });
@@ -123,16 +134,15 @@ class RowLoader {
 
   __device__ __forceinline__ void LoadConsecutive(const WorkItem& item) {
     const Fp8Rows& input = problem_.plain.input;
-    const int first_row = Uniform(item.first_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
-    const float* scales[2] = {input.scales + ListedRow(item, thread_) * input.scale_row_stride,
-                              input.scales + ListedRow(item, thread_ + kRowLoaderThreads) * input.scale_row_stride};
-    if (Uniform(item.input_pending)) {
-      AwaitRows(problem_.tiles.tile_progress + item.tile, PaddedRows(item.num_rows) * problem_.gated.column_tiles);
+    const int first_row = Uniform(item.input_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
+    const float* const scales[2] = {ScalesOf(input, item, first_row + Clamped(item, thread_)),
+                                    ScalesOf(input, item, first_row + Clamped(item, thread_ + kRowLoaderThreads))};
+    if (const int awaited = Uniform(item.awaited)) {
+      while (LoadProgress(problem_.tiles.progress + item.first_tile) < awaited) __nanosleep(32);
       __syncwarp();
     }
     const bool first_warp = Uniform(thread_ < 32);
-    int depth = 0;
-    ForStages(item, [&](uint8_t* stage) {
+    ForStages(item, [&](uint8_t* stage, int block) {
       Barrier& full = control_.full[ring_.stage];
       if (first_warp && cute::elect_one_sync()) {
         full.expect_transaction(boxes * kRowBoxRows * kScaleBlock);
@@ -140,11 +150,10 @@ class RowLoader {
         for (int row = 0; row < boxes * kRowBoxRows; row += kRowBoxRows) {
           cute::SM90_TMA_LOAD_2D::copy(&maps_.plain_input, reinterpret_cast<uint64_t*>(&full),
                                        static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                       stage + kWeightBytes + row * kScaleBlock, depth, first_row + row);
+                                       stage + kWeightBytes + row * kScaleBlock, block * kScaleBlock, first_row + row);
         }
       }
-      depth += kScaleBlock;
-      CopyScales(scales, input.scale_block_stride);
+      CopyScales(scales, input, block);
     });
   }
 

@@ -35,13 +35,13 @@ struct alignas(16) WorkItem {
   int first_row;
   int num_rows;
   int group;
-  int tile;
-  bool input_pending;   // gate and up may still be writing its rows
-  bool weights_reused;  // by other row tiles
+  int first_tile, run_tiles;   // of its run
+  int awaited;                 // the run's progress to wait for before reading the input, or 0
+  int input_row, input_block;  // where a plain tile's input starts
 };
 
 struct StageScales {
-  float rows[128];
+  uint32_t rows[128];
   float2 weights;  // of the tile's two halves
 };
 
@@ -90,13 +90,14 @@ __device__ __forceinline__ void ForEachItem(Control& control, const Work& work) 
   }
 }
 
-// Waits for rows that other blocks write, so that TMA may read them.
-__device__ __forceinline__ void AwaitRows(const int* counter, int count) {
-  for (int seen;; __nanosleep(32)) {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-    if (seen >= count) break;
-  }
-  asm volatile("fence.proxy.async.global;" ::: "memory");
+// The rows that it counts may then be read, by TMA too.
+__device__ __forceinline__ int LoadProgress(const int* counter) {
+  int progress;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;"
+               : "=r"(progress)
+               : "l"(counter)
+               : "memory");
+  return progress;
 }
 
 __device__ __forceinline__ void AddReleaseIf(bool chosen, int* counter, int count) {

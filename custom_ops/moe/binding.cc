@@ -1,7 +1,6 @@
 // The MoE layer's ops. Python has checked every argument.
 #include "common/binding.h"
 
-#include "common/scratch.h"
 #include "moe/convert.h"
 #include "moe/experts.h"
 #include "moe/router.h"
@@ -14,16 +13,6 @@ Shape WithLastAxis(Shape shape, int64_t size) {
   return shape;
 }
 
-// Runs `work(scratch, launch)` twice: to measure its scratch memory, and then to launch with one allocation of it.
-template <typename Work>
-void WithScratch(const Tensor& beside, const Work& work) {
-  Scratch measured;
-  work(measured, false);
-  const Tensor memory = empty({measured.bytes()}, DataType::UINT8, beside.place());
-  Scratch scratch(Data(memory));
-  work(scratch, true);
-}
-
 // One call's tokens and the steps that can be run on them.
 class MoeCall {
  public:
@@ -33,24 +22,24 @@ class MoeCall {
   int num_tokens() const { return num_tokens_; }
 
   // Kernels read 16-bit tokens, so float32 is rounded to bf16 first.
-  void ReadInput(Scratch& scratch, bool launch) {
+  void ReadInput(Scratch& scratch) {
     type_ = FloatTypeOf(x_);
     input_ = Data(x_);
-    if (type_ == FloatType::kFp32) input_ = Bf16Terms(1, scratch, launch), type_ = FloatType::kBf16;
+    if (type_ == FloatType::kFp32) input_ = Bf16Terms(1, scratch), type_ = FloatType::kBf16;
   }
 
   void Route(const Tensor& terms, const Tensor& used_terms, const OptionalTensor& bias, const RoutingRule& rule,
-             int64_t* ids, float* weights, Scratch& scratch, bool launch) const {
+             int64_t* ids, float* weights, Scratch& scratch) const {
     const int input_terms = type_ == FloatType::kFp16 ? 2 : 1;
-    const void* const input = input_terms == 1 ? input_ : Bf16Terms(input_terms, scratch, launch);
+    const void* const input = input_terms == 1 ? input_ : Bf16Terms(input_terms, scratch);
     const RouterParams params{num_tokens_,           hidden_,           input, input_terms, Data(terms),
                               Data<int>(used_terms), Data<float>(bias), rule,  ids,         weights};
     void* const partials = scratch.Take<uint8_t>(RouterScratchBytes(params, CurrentDevice().num_sms));
-    if (launch) LaunchRouter(params, partials, scope_.stream());
+    if (scratch.allocated()) LaunchRouter(params, partials, scope_.stream());
   }
 
   // `params` holds the routing, the weights and the limit.
-  void RunExperts(ExpertsParams params, int top_k, const Tensor& output, Scratch& scratch, bool launch) const {
+  void RunExperts(ExpertsParams params, int top_k, const Tensor& output, Scratch& scratch) const {
     params.shape = {num_tokens_, top_k, params.down.groups, hidden_, params.down.depth, params.shared_down.depth};
     params.input = input_;
     params.input_type = type_;
@@ -58,13 +47,14 @@ class MoeCall {
     params.output_type = FloatTypeOf(output);
     const ExpertsPlan plan = PlanExperts(params.shape, CurrentDevice().num_sms);
     void* const memory = scratch.Take<uint8_t>(ExpertsScratchBytes(params.shape, plan));
-    if (launch) LaunchExperts(params, plan, memory, scope_.stream());
+    if (scratch.allocated()) LaunchExperts(params, plan, memory, scope_.stream());
   }
 
  private:
-  void* Bf16Terms(int num_terms, Scratch& scratch, bool launch) const {
+  void* Bf16Terms(int num_terms, Scratch& scratch) const {
     void* const terms = scratch.Take<uint16_t>(num_terms * x_.numel());
-    if (launch) LaunchSplitIntoBf16(Data(x_), FloatTypeOf(x_), x_.numel(), num_terms, terms, scope_.stream());
+    if (scratch.allocated())
+      LaunchSplitIntoBf16(Data(x_), FloatTypeOf(x_), x_.numel(), num_terms, terms, scope_.stream());
     return terms;
   }
 
@@ -97,9 +87,9 @@ Tensors MoeRoute(const Tensor& x, const Tensor& terms, const Tensor& used_terms,
   const Tensor ids = empty(shape, DataType::INT64, x.place()), weights = empty(shape, DataType::FLOAT32, x.place());
   if (call.num_tokens() == 0) return {ids, weights};
   const RoutingRule rule = RuleOf(terms, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
-  WithScratch(x, [&](Scratch& scratch, bool launch) {
-    call.ReadInput(scratch, launch);
-    call.Route(terms, used_terms, bias, rule, Data<int64_t>(ids), Data<float>(weights), scratch, launch);
+  WithScratch(x, [&](Scratch& scratch) {
+    call.ReadInput(scratch);
+    call.Route(terms, used_terms, bias, rule, Data<int64_t>(ids), Data<float>(weights), scratch);
   });
   return {ids, weights};
 }
@@ -116,9 +106,9 @@ Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_w
   params.gate_up = WeightsOf(gate_up, gate_up_scale, 2);
   params.down = WeightsOf(down, down_scale, 1);
   params.limit = limit;
-  WithScratch(x, [&](Scratch& scratch, bool launch) {
-    call.ReadInput(scratch, launch);
-    call.RunExperts(params, ids.numel() / call.num_tokens(), output, scratch, launch);
+  WithScratch(x, [&](Scratch& scratch) {
+    call.ReadInput(scratch);
+    call.RunExperts(params, ids.numel() / call.num_tokens(), output, scratch);
   });
   return {output};
 }
@@ -138,14 +128,14 @@ Tensors MoeForward(const Tensor& x, const Tensor& terms, const Tensor& used_term
   params.shared_gate_up = WeightsOf(shared_gate_up, shared_gate_up_scale, 2);
   params.shared_down = WeightsOf(shared_down, shared_down_scale, 1);
   params.limit = limit;
-  WithScratch(x, [&](Scratch& scratch, bool launch) {
+  WithScratch(x, [&](Scratch& scratch) {
     int64_t* const ids = scratch.Take<int64_t>(int64_t{call.num_tokens()} * top_k);
     float* const weights = scratch.Take<float>(int64_t{call.num_tokens()} * top_k);
     params.ids = {ids, true};
     params.weights = weights;
-    call.ReadInput(scratch, launch);
-    call.Route(terms, used_terms, bias, rule, ids, weights, scratch, launch);
-    call.RunExperts(params, top_k, output, scratch, launch);
+    call.ReadInput(scratch);
+    call.Route(terms, used_terms, bias, rule, ids, weights, scratch);
+    call.RunExperts(params, top_k, output, scratch);
   });
   return {output};
 }

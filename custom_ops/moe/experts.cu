@@ -53,10 +53,10 @@ void LaunchTiled(const ExpertsParams& params, const ExpertsPlan& plan, Scratch s
                      CeilDiv(shape.hidden, kTileColumns)};
   int* const next_item = prepared.tiles.counters->next_item;
   if (!plan.one_launch) {
-    LaunchWgmmaFp8({prepared.tiles, next_item + 1, width, gate_up, {}, hidden, {}, plan.tiled}, stream);
+    LaunchWgmmaFp8({prepared.tiles, next_item + 1, width, 0, gate_up, {}, hidden, {}, plan.tiled}, stream);
   }
   LaunchWgmmaFp8(
-      {prepared.tiles, next_item, width, plan.one_launch ? gate_up : Product{}, down, hidden, rows, plan.tiled},
+      {prepared.tiles, next_item, width, 0, plan.one_launch ? gate_up : Product{}, down, hidden, rows, plan.tiled},
       stream);
   LaunchCombine(params, rows, prepared.pair_rows, stream);
 }

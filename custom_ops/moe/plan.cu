@@ -27,9 +27,8 @@ StreamConfig PlanStream(int tiles, int depth_blocks, int num_sms) {
 
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   ExpertsPlan plan{};
-  // An expert's rows vary round their mean, and a second tile reads its weights again.
   const int64_t mean_rows = int64_t{shape.num_tokens} * shape.top_k / shape.num_experts;
-  plan.tiled = TiledConfig(mean_rows <= 40 ? 64 : 128);
+  plan.tiled = TiledConfig(TileRowsFor(mean_rows));
   // One launch saves a drain and a refill; but signalling stalls a warpgroup, which costs more once arithmetic limits.
   plan.one_launch = mean_rows < 256;
 

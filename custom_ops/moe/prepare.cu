@@ -107,7 +107,7 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
       place(token, slot, next_row[shape.num_experts + slot - shape.top_k] + token);
     }
   }
-  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) out.tiles.counters->Start(total.y, total.x);
+  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) out.tiles.counters->Start(total.y);
 }
 
 template <typename T>

@@ -1,0 +1,176 @@
+// One small kernel turns a layout into the tiled kernel's list. A dense product with too few tiles for the SMs is also
+// cut along its depth, and a last kernel adds up the float32 slices.
+#include "gemm/grouped.h"
+
+#include <algorithm>
+#include <cub/block/block_scan.cuh>
+
+#include "common/launch.cuh"
+#include "common/numbers.cuh"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kSegmentRows = 128;
+
+using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+// A thread's share of the list.
+struct Part {
+  TileRun run;     // but for its first tile
+  int tiles;       // that it adds to the list
+  int run_offset;  // its tiles come this far into the run
+};
+
+// Up to its last row that has a group.
+__device__ int LiveRows(const int* groups, int rows) {
+  if (rows <= 0 || groups[rows - 1] >= 0) return max(rows, 0);
+  int live = 0;
+#pragma unroll 8
+  for (int row = 0; row < rows; row += 4) {
+    const int4 four = row + 4 <= rows ? *reinterpret_cast<const int4*>(groups + row)
+                                      : int4{groups[row], groups[min(row + 1, rows - 1)], -1, -1};
+    live = four.w >= 0 ? row + 4 : four.z >= 0 ? row + 3 : four.y >= 0 ? row + 2 : four.x >= 0 ? row + 1 : live;
+  }
+  return live;
+}
+
+// A lane takes 128 rows, and neighbours with the same group join into runs. The whole warp calls this.
+__device__ Part ContiguousPart(const RowGroups& rows, int index) {
+  const int lane = threadIdx.x % 32, first_row = index * kSegmentRows;
+  const int group = first_row < rows.num_rows ? rows.groups[first_row] : -1;
+  const bool valid = uint32_t(group) < uint32_t(rows.num_groups);
+  const int live = valid ? LiveRows(rows.groups + first_row, min(rows.num_rows - first_row, kSegmentRows)) : 0;
+  const bool continues =
+      __shfl_up_sync(kFullWarp, live == kSegmentRows ? group : -1, 1) == group && valid && lane % kRunTiles > 0;
+  const uint32_t starts = __ballot_sync(kFullWarp, !continues), later = starts >> lane >> 1;
+  const int first = 31 - __clz(starts << (31 - lane)) - (31 - lane), last = later ? lane + __ffs(later) - 1 : 31;
+  const int run_rows = (last - first) * kSegmentRows + __shfl_sync(kFullWarp, live, last);
+  return {{group, 0, first_row - (lane - first) * kSegmentRows, run_rows}, valid, lane - first};
+}
+
+// `first_group` numbers the groups; slices of a dense product come after the weights' own.
+__global__ void __launch_bounds__(kThreads)
+    ListTilesKernel(const RowGroups rows, const TileList list, int tile_rows, int first_group) {
+  __shared__ Scan::TempStorage storage;
+  const bool contiguous = rows.layout == RowLayout::kContiguous;
+  const int parts = contiguous ? CeilDiv(rows.num_rows, kSegmentRows) : rows.num_groups, capacity = rows.capacity();
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  int total = 0;
+  for (int index = threadIdx.x; index - int(threadIdx.x) < parts; index += kThreads) {
+    Part part{};
+    if (contiguous) {
+      part = ContiguousPart(rows, index);
+    } else if (index < parts) {
+      const int live = rows.layout == RowLayout::kMasked ? min(max(rows.groups[index], 0), capacity) : capacity;
+      part = {{first_group + index, 0, index * capacity, live}, CountTiles(live, tile_rows)};
+    }
+    int before, added;
+    Scan(storage).ExclusiveSum(part.tiles, before, added);
+    part.run.first_tile = total + before - part.run_offset;
+    if (part.tiles > 0) ListTiles(list, part.run, tile_rows, part.run_offset, contiguous ? kRunTiles : 1);
+    total += added;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) list.counters->Start(total);
+}
+
+__global__ void UnpackScalesKernel(const GivenScales given, int row_blocks, int depth_blocks, int count,
+                                   float* scales) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x, block = index % depth_blocks, row = index / depth_blocks;
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  if (index >= count) return;
+  const uint32_t word = given.words[row / row_blocks * given.group_stride + row % row_blocks * given.row_stride +
+                                    (given.packed ? block / 4 : block) * given.block_stride];
+  scales[index] = ScaleFromWord(word, given.packed, block);
+}
+
+__global__ void AddSlicesKernel(const float* slices, int num_slices, const PlainOutput output) {
+  const uint32_t count = output.rows * output.columns, index = 2 * (blockIdx.x * blockDim.x + threadIdx.x);
+  const int64_t row = index / output.columns, column = index % output.columns;
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  if (index >= count) return;
+  float2 sum =
+      output.addend ? LoadPair(output.addend, row * output.addend_row_stride + column, output.addend_type) : float2{};
+#pragma unroll 8
+  for (int slice = 0; slice < num_slices; ++slice) {
+    const float2 term = *reinterpret_cast<const float2*>(slices + int64_t{slice} * count + index);
+    sum = {sum.x + term.x, sum.y + term.y};
+  }
+  StorePair(output.values, row * output.row_stride + column, output.type, sum);
+}
+
+// The depth of a slice in scale blocks, or all of them. Slices pay for a launch and for their float32 results.
+int SliceBlocks(const GroupedProblem& problem, int tiles, int blocks) {
+  constexpr int kLeastBlocks = 4;
+  const int slices = std::min(CurrentDevice().num_sms / tiles, blocks / kLeastBlocks);
+  return problem.rows.layout == RowLayout::kDense && slices >= 2 ? CeilDiv(blocks, slices) : blocks;
+}
+
+const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
+  const GivenScales& given = problem.weight_scales;
+  const int row_blocks = CeilDiv(problem.weights.rows, kScaleBlock),
+            depth_blocks = CeilDiv(problem.weights.depth, kScaleBlock);
+  const bool plain = !given.packed && (depth_blocks == 1 || given.block_stride == 1) &&
+                     (row_blocks == 1 || given.row_stride == depth_blocks) &&
+                     (problem.weights.groups == 1 || given.group_stride == row_blocks * depth_blocks);
+  if (plain) return reinterpret_cast<const float*>(given.words);
+  const int count = problem.weights.groups * row_blocks * depth_blocks;
+  float* const scales = scratch.Take<float>(count);
+  if (scratch.allocated()) {
+    Launch<UnpackScalesKernel>({unsigned(CeilDiv(count, kThreads)), kThreads}, stream, given, row_blocks, depth_blocks,
+                               count, scales);
+  }
+  return scales;
+}
+
+}  // namespace
+
+TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch) {
+  const int tiles = rows.num_rows / tile_rows + rows.num_groups;
+  return {scratch.Take<TileRun>(tiles), scratch.Take<TileCounters>(1), scratch.Take<int>(tiles)};
+}
+
+void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows, cudaStream_t stream) {
+  Launch<ListTilesKernel>({1, kThreads}, stream, rows, tiles, tile_rows, 0);
+}
+
+void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
+  const int columns = problem.weights.rows, column_tiles = CeilDiv(columns, kTileColumns);
+  const int blocks = CeilDiv(problem.weights.depth, kScaleBlock), num_rows = problem.rows.num_rows;
+  const int tile_rows =
+      problem.rows.layout == RowLayout::kContiguous ? kSegmentRows : TileRowsFor(problem.expected_rows);
+  const int slice_blocks = SliceBlocks(problem, CeilDiv(num_rows, tile_rows) * column_tiles, blocks),
+            slices = CeilDiv(blocks, slice_blocks);
+
+  WgmmaProblem tiled{};
+  tiled.config = TiledConfig(tile_rows);
+  tiled.plain = {problem.input, problem.weights, {}, column_tiles};
+  tiled.plain.weights.scales = PlainScales(problem, scratch, stream);
+  tiled.plain_output = problem.output;
+  RowGroups rows = problem.rows;
+  if (slices > 1) {
+    rows = {RowLayout::kDense, slices * num_rows, slices};
+    tiled.plain.shared = tiled.plain.weights;
+    tiled.slice_width = slice_blocks * kScaleBlock;
+    tiled.slice_rows = num_rows;
+    tiled.plain_output = {scratch.Take<float>(int64_t{rows.num_rows} * columns), rows.num_rows, columns, columns,
+                          FloatType::kFp32};
+  }
+  tiled.tiles = TakeTileList(rows, tile_rows, scratch);
+  tiled.next_item = tiled.tiles.counters->next_item;
+  if (!scratch.allocated()) return;
+
+  Launch<ListTilesKernel>({1, kThreads}, stream, rows, tiled.tiles, tile_rows, slices > 1 ? 1 : 0);
+  LaunchWgmmaFp8(tiled, stream);
+  if (slices == 1) return;
+  const unsigned grid = CeilDiv(num_rows * columns / 2, kThreads / 4);
+  Launch<AddSlicesKernel>({grid, kThreads / 4}, stream, static_cast<const float*>(tiled.plain_output.values), slices,
+                          problem.output);
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,49 @@
+// Block-FP8 products of rows by one of several weight matrices, as DeepGEMM defines them.
+#pragma once
+
+#include "common/scratch.h"
+#include "gemm/wgmma_fp8.h"
+
+namespace paddle_moe {
+
+enum class RowLayout {
+  kDense,       // one group
+  kContiguous,  // `groups` names each row's group, or is -1; a group's rows start on a multiple of 128
+  kMasked,      // each group has `capacity` rows, and `groups` says how many of them are live
+};
+
+struct RowGroups {
+  RowLayout layout;
+  int num_rows;  // of all groups together
+  int num_groups;
+  const int* groups;
+
+  __host__ __device__ int capacity() const { return num_rows / num_groups; }
+};
+
+// Weight scales as they were given: [groups, blocks of rows, blocks of depth] with these strides, or with `packed` four
+// ue8m0 bytes to a word along the depth.
+struct GivenScales {
+  const uint32_t* words;
+  int64_t group_stride, row_stride, block_stride;
+  bool packed;
+};
+
+struct GroupedProblem {
+  RowGroups rows;
+  int expected_rows;  // of a group; only a hint
+  Fp8Rows input;
+  Fp8Weights weights;  // but for its scales
+  GivenScales weight_scales;
+  PlainOutput output;
+};
+
+// Takes its memory from `scratch`, and launches only if that has any.
+void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream);
+
+// Room for the tiles of `rows`.
+TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch);
+
+void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows, cudaStream_t stream);
+
+}  // namespace paddle_moe
