@@ -1,12 +1,18 @@
-"""Weight formats: how experts are stored, and the arithmetic that the name stands for."""
+"""Weight formats: how experts are stored, and the arithmetic that the name stands for.
 
-from typing import NamedTuple
+Everything here is the plain layout of a state dict, which is the same on every backend. Matrices are [out, in], and
+gate rows come before up rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_moe import dispatch
 from paddle_moe.checks import FP8
-from paddle_moe.reference import fp8, fp8_weights
+from paddle_moe.reference import fp8, fp8_weights, int8, nvfp4
 
 
 class TensorSpec(NamedTuple):
@@ -21,48 +27,195 @@ CODE_TYPES = (paddle.uint8, paddle.int8, FP8)
 Experts = tuple[paddle.Tensor, ...]
 
 
+class WeightFormat(ABC):
+    """The first half of `names` belongs to gate and up, and the second half, in the same order, to down.
+
+    In every gate-up tensor, the first half of axis 1 is gate's and the second is up's.
+
+    Attributes:
+        calibrated: Whether a layer also holds `activation_scales`.
+        width_block: How many of an expert's channels share a scale, so that a cut between them would split it.
+    """
+
+    name: str
+    names: tuple[str, ...]
+    calibrated = False
+    width_block = 1
+
+    @abstractmethod
+    def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
+        """Of one projection of one expert."""
+
+    @abstractmethod
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        """The tensors of float [matrices, rows, depth]."""
+
+    @abstractmethod
+    def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        """The inverse, in float32."""
+
+    def specs(self, count: int, hidden: int, width: int) -> list[TensorSpec]:
+        """Of `count` experts that are `width` channels wide."""
+        return [
+            TensorSpec([count, halves * spec.shape[0], *spec.shape[1:]], spec.dtype)
+            for halves, rows, depth in ((2, width, hidden), (1, hidden, width))
+            for spec in self._matrix_specs(rows, depth)
+        ]
+
+    def quantize(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
+        """From float [experts, 2 * width, hidden] and [experts, hidden, width]. Gate and up share no scale."""
+        count, hidden, width = down.shape
+        with paddle.no_grad():
+            tensors = *self._quantize(gate_up.reshape([2 * count, width, hidden])), *self._quantize(down)
+            specs = self.specs(count, hidden, width)
+            return tuple(tensor.reshape(spec.shape) for tensor, spec in zip(tensors, specs, strict=True))
+
+    def dequantize(self, experts: Experts, index: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """One expert's float32 gate-up [2 * width, hidden] and down [hidden, width] matrices."""
+        tensors, split = [tensor[index : index + 1] for tensor in experts], len(experts) // 2
+        halves = [tensor.reshape([2, -1, *tensor.shape[2:]]) for tensor in tensors[:split]]
+        return self._dequantize(*halves).flatten(0, 1), self._dequantize(*tensors[split:])[0]
+
+    def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
+        """Float32 rows as a product sees them. `scale` is that product's entry of `activation_scales`."""
+        return fp8.round_to(rows, "bfloat16")
+
+
+def _names(*suffixes: str) -> tuple[str, ...]:
+    return tuple(f"{projection}_{suffix}" for projection in ("up_gate_proj", "down_proj") for suffix in suffixes)
+
+
+def _run(name: str, reference: Callable[..., Any], *args: Any) -> list[paddle.Tensor]:
+    return dispatch.call_reference(reference, *args)
+
+
 def quantize_fp8(weights: paddle.Tensor) -> list[paddle.Tensor]:
     """The uint8 codes of float [matrices, rows, depth], and a float32 scale for each 128 x 128 block."""
     with paddle.no_grad():
         return dispatch.run("quantize_weights", fp8_weights.quantize, weights)
 
 
-class Fp8Format:
+class Fp8Format(WeightFormat):
     """E4M3 weights in 128 x 128 blocks and activations in 1 x 128 blocks, with float32 scales.
 
-    Gate and up each start a block of their own, whatever their width.
+    `weight` is uint8 [experts, out, in], and `weight_scale_inv` float32 [experts, blocks of out, blocks of in]. A value
+    is its code times its scale. Gate and up each start a block of their own, whatever their width.
     """
 
     name = "fp8"
-    names = ("up_gate_proj_weight", "up_gate_proj_weight_scale_inv", "down_proj_weight", "down_proj_weight_scale_inv")
+    names = _names("weight", "weight_scale_inv")
+    width_block = fp8.BLOCK
 
-    def specs(self, count: int, hidden: int, width: int) -> list[TensorSpec]:
-        hidden_blocks, width_blocks = fp8.num_blocks(hidden), fp8.num_blocks(width)
-        return [
-            TensorSpec([count, 2 * width, hidden], paddle.uint8),
-            TensorSpec([count, 2 * width_blocks, hidden_blocks], paddle.float32),
-            TensorSpec([count, hidden, width], paddle.uint8),
-            TensorSpec([count, hidden_blocks, width_blocks], paddle.float32),
-        ]
+    def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
+        blocks = [fp8.num_blocks(rows), fp8.num_blocks(depth)]
+        return [TensorSpec([rows, depth], paddle.uint8), TensorSpec(blocks, paddle.float32)]
 
-    def quantize(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
-        count, hidden, width = down.shape
-        codes, scales = quantize_fp8(gate_up.reshape([2 * count, width, hidden]))
-        return codes.reshape(gate_up.shape), scales.reshape([count, -1, scales.shape[2]]), *quantize_fp8(down)
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        return quantize_fp8(matrices)
 
-    def dequantize(self, experts: Experts, index: int) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """One expert's float32 gate-up [2 * width, hidden] and down [hidden, width] matrices."""
-        gate_up, gate_up_scale, down, down_scale = (tensor[index : index + 1] for tensor in experts)
-        _, hidden, width = down.shape
-        halves = gate_up.reshape([2, width, hidden]), gate_up_scale.reshape([2, -1, fp8.num_blocks(hidden)])
-        return fp8_weights.dequantize(*halves).reshape([2 * width, hidden]), fp8_weights.dequantize(down, down_scale)[0]
+    def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        return fp8_weights.dequantize(*tensors)
 
-    def round_activations(self, rows: paddle.Tensor) -> paddle.Tensor:
-        """Float32 rows as a product sees them."""
+    def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
         blocks = fp8.split_blocks(rows)
-        codes, scales = fp8.quantize_blocks(blocks, fp8.block_amax(blocks))
+        codes, scales = fp8.quantize_blocks(blocks, self._block_range(fp8.block_amax(blocks)))
         return (codes.astype("float32") * scales).flatten(1)[:, : rows.shape[1]]
 
+    def _block_range(self, amax: paddle.Tensor) -> paddle.Tensor:
+        return amax
 
-WeightFormat = Fp8Format
-FORMATS = {weight_format.name: weight_format for weight_format in [Fp8Format()]}
+
+class Fp8Ue8m0Format(Fp8Format):
+    """`fp8` with every scale rounded up to a power of two. The weights' scales are still stored as float32."""
+
+    name = "fp8_ue8m0"
+
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        return _run("quantize_weights_ue8m0", fp8_weights.quantize_ue8m0, matrices)
+
+    def _block_range(self, amax: paddle.Tensor) -> paddle.Tensor:
+        return fp8_weights.power_of_two_range(amax)
+
+
+class Bf16Format(WeightFormat):
+    """`weight` is bf16 [experts, out, in]. Activations are bf16."""
+
+    name = "bf16"
+    names = _names("weight")
+
+    def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
+        return [TensorSpec([rows, depth], paddle.bfloat16)]
+
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        return [matrices.detach().clone() if matrices.dtype == paddle.bfloat16 else matrices.astype("bfloat16")]
+
+    def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        return tensors[0].astype("float32")
+
+
+class Int8Format(WeightFormat):
+    """Signed 8-bit weights with a scale for each output channel. Activations are bf16.
+
+    `weight` is int8 [experts, out, in], and `weight_scale` float32 [experts, out]. A value is its code times its scale.
+    """
+
+    name = "int8"
+    names = _names("weight", "weight_scale")
+
+    def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
+        return [TensorSpec([rows, depth], paddle.int8), TensorSpec([rows], paddle.float32)]
+
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        return _run("quantize_weights_int8", int8.quantize_weights, matrices)
+
+    def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        codes, scales = tensors
+        return codes.astype("float32") * scales.unsqueeze(2)
+
+
+class Nvfp4Format(WeightFormat):
+    """4-bit weights with an e4m3 scale for every 16 along `in`. Activations are bf16.
+
+    A value is e2m1(code) * e4m3(weight_scale) * weight_scale_2, as in ModelOpt's checkpoints:
+
+    - `weight`: uint8 [experts, out, in / 2]; the even element is a byte's low half.
+    - `weight_scale`: e4m3 as uint8 [experts, out, in / 16], not swizzled.
+    - `weight_scale_2`: float32 [experts, 2] for gate and up, and [experts, 1] for down. It is amax / 2688, the
+      reciprocal of compressed-tensors' `weight_global_scale`.
+    """
+
+    name = "nvfp4"
+    names = _names("weight", "weight_scale", "weight_scale_2")
+    width_block = nvfp4.BLOCK
+
+    def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
+        codes, scales = (TensorSpec([rows, depth // size], paddle.uint8) for size in (2, nvfp4.BLOCK))
+        return [codes, scales, TensorSpec([1], paddle.float32)]
+
+    def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
+        return _run("quantize_weights_nvfp4", nvfp4.quantize_weights, matrices)
+
+    def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        codes, scales, multipliers = tensors
+        values = nvfp4.dequantize_rows(codes.flatten(0, 1), fp8_weights.code_values(scales.flatten(0, 1)))
+        return values.reshape([*codes.shape[:2], -1]) * multipliers.unsqueeze(2)
+
+
+class Nvfp4W4a4Format(Nvfp4Format):
+    """`nvfp4` whose activations are rounded to NVFP4 too.
+
+    Beside its experts a layer holds `activation_scales`, float32 [2]: amax / 2688 (ModelOpt's `input_scale`) of the
+    tokens and of the SwiGLU's output. They serve all experts, the shared one too, so each is the largest of theirs.
+    """
+
+    name = "nvfp4_w4a4"
+    calibrated = True
+
+    def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
+        return nvfp4.round_rows(rows, scale)
+
+
+FORMATS: dict[str, WeightFormat] = {
+    kind.name: kind
+    for kind in (Fp8Format(), Fp8Ue8m0Format(), Nvfp4Format(), Nvfp4W4a4Format(), Int8Format(), Bf16Format())
+}

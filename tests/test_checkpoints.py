@@ -128,8 +128,7 @@ def test_a_part_of_a_layer_equals_that_part_of_the_whole(saved, width):
 
 
 def test_nothing_is_quantised_unasked(saved):
-    with pytest.raises(ValueError, match='weight_format="fp8"'):
-        FusedMoE.from_pretrained(saved, 1)
+    assert FusedMoE.from_pretrained(saved, 1).weight_format == "bf16"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ def _limit(config: MoEConfig) -> float:
     return float(config.swiglu_limit or math.inf)
 
 
+def _check_format(weight_format: WeightFormat) -> None:
+    if weight_format.name != "fp8":
+        raise ValueError(f'weight_format {weight_format.name!r} has no kernels. backend="reference" runs it.')
+
+
 def route(x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
     return call_kernel("moe_route", x, *router, *_rule(config))
 
@@ -30,7 +35,9 @@ def experts(
     config: MoEConfig,
     weight_format: WeightFormat,
     routed: Experts,
+    activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
+    _check_format(weight_format)
     return call_kernel("moe_experts", x, topk_ids, topk_weights, *routed, _limit(config))
 
 
@@ -41,5 +48,7 @@ def forward(
     router: Router,
     routed: Experts,
     shared: Experts | None,
+    activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
+    _check_format(weight_format)
     return call_kernel("moe_forward", x, *router, *routed, *(shared or [None] * 4), *_rule(config), _limit(config))

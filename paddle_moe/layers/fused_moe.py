@@ -20,6 +20,7 @@ from paddle_moe.router import Router, join_terms, split_terms
 MAX_PAIRS = 1 << 24
 
 _ROUTER, _BIAS, _SHARED = "gate.weight", "gate.e_score_correction_bias", "shared_experts."
+_ACTIVATION_SCALES = "activation_scales"
 
 
 class FusedMoE(QuantizedLayer):
@@ -70,17 +71,15 @@ class FusedMoE(QuantizedLayer):
             selection_bias: [experts] or [1, experts], added to the scores for the choice only.
             shared_gate_up: [2 * shared_intermediate, hidden].
             shared_down: [hidden, shared_intermediate].
-            activation_scales: For formats with calibrated activations; "fp8" takes none.
+            activation_scales: For "nvfp4_w4a4" only: amax / 2688 of the tokens and of the SwiGLU's output, as [2] or
+                as [experts, 2], of which the largest are kept.
         """
         _check_config(config, weight_format)
-        if activation_scales is not None:
-            raise ValueError(
-                f"activation_scales must be None for {weight_format!r}, which scales each block as it runs"
-            )
         hidden, width, shared_width = config.hidden_size, config.intermediate_size, config.shared_intermediate_size
         check_tensor("gate_up", gate_up, FLOAT_TYPES, [config.num_experts, 2 * width, hidden])
         check_tensor("down", down, FLOAT_TYPES, [config.num_experts, hidden, width], gate_up)
         state = _router_state(config, router, selection_bias, gate_up)
+        state |= _activation_state(weight_format, activation_scales, gate_up)
         quantize, names = FORMATS[weight_format].quantize, FORMATS[weight_format].names
         if _wants_shared(
             config, shared_gate_up is not None or shared_down is not None, "shared_gate_up and shared_down"
@@ -180,7 +179,11 @@ class FusedMoE(QuantizedLayer):
         return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
 
     def _state_specs(self) -> dict[str, TensorSpec]:
-        return (_router_specs(self.config) if self._has_router else {}) | _expert_specs(self.config, self.weight_format)
+        specs = _router_specs(self.config) if self._has_router else {}
+        specs |= _expert_specs(self.config, self.weight_format)
+        if FORMATS[self.weight_format].calibrated:
+            specs[_ACTIVATION_SCALES] = TensorSpec([2], paddle.float32)
+        return specs
 
     def _pack(self, state: State) -> State:
         names = FORMATS[self.weight_format].names
@@ -190,6 +193,8 @@ class FusedMoE(QuantizedLayer):
         if self._has_router:
             router = Router(*split_terms(state[_ROUTER]), state[_BIAS])
             buffers.update((f"router_{name}", tensor) for name, tensor in router._asdict().items())
+        if _ACTIVATION_SCALES in state:
+            buffers[_ACTIVATION_SCALES] = state[_ACTIVATION_SCALES]
         return buffers
 
     def _unpack(self) -> State:
@@ -200,6 +205,8 @@ class FusedMoE(QuantizedLayer):
         state.update((name, buffers[name]) for name in names)
         if self.config.shared_intermediate_size:
             state.update((_SHARED + name, buffers[f"shared_{name}"][0]) for name in names)
+        if _ACTIVATION_SCALES in buffers:
+            state[_ACTIVATION_SCALES] = buffers[_ACTIVATION_SCALES]
         return state
 
     def _tensors(self, x: paddle.Tensor, prefix: str, names: Sequence[str]) -> Experts:
@@ -212,6 +219,9 @@ class FusedMoE(QuantizedLayer):
         if not self._has_router:
             raise ValueError("This layer was made without a router, so it can only run `experts`.")
         return Router(*self._tensors(x, "router_", Router._fields))
+
+    def _activation_scales(self, x: paddle.Tensor) -> paddle.Tensor | None:
+        return self._tensors(x, "", [_ACTIVATION_SCALES])[0] if _ACTIVATION_SCALES in self._buffers else None
 
     def _count_tokens(self, x: paddle.Tensor, slots: int) -> int:
         """Check `x`; the count is negative if a static graph leaves it open."""
@@ -230,7 +240,16 @@ def _forward(layer: FusedMoE, x: paddle.Tensor) -> paddle.Tensor:
     config, weight_format = layer.config, FORMATS[layer.weight_format]
     routed = layer._tensors(x, "", weight_format.names)
     shared = layer._tensors(x, "shared_", weight_format.names) if config.shared_intermediate_size else None
-    return without_backward(BACKENDS[layer.backend].forward, x, config, weight_format, layer._router(x), routed, shared)
+    return without_backward(
+        BACKENDS[layer.backend].forward,
+        x,
+        config,
+        weight_format,
+        layer._router(x),
+        routed,
+        shared,
+        layer._activation_scales(x),
+    )
 
 
 @untraced
@@ -250,7 +269,14 @@ def _experts(layer: FusedMoE, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_we
     weight_format = FORMATS[layer.weight_format]
     routed = layer._tensors(x, "", weight_format.names)
     return without_backward(
-        BACKENDS[layer.backend].experts, x, topk_ids, topk_weights, layer.config, weight_format, routed
+        BACKENDS[layer.backend].experts,
+        x,
+        topk_ids,
+        topk_weights,
+        layer.config,
+        weight_format,
+        routed,
+        layer._activation_scales(x),
     )
 
 
@@ -285,6 +311,19 @@ def _expert_specs(config: MoEConfig, format_name: str) -> dict[str, TensorSpec]:
         for name, spec in zip(weight_format.names, shared, strict=True):
             specs[_SHARED + name] = TensorSpec(spec.shape[1:], spec.dtype)
     return specs
+
+
+def _activation_state(format_name: str, scales: paddle.Tensor | None, beside: paddle.Tensor) -> State:
+    if FORMATS[format_name].calibrated != (scales is not None):
+        raise ValueError(f"activation_scales must be {'given' if scales is None else 'None'} for {format_name!r}")
+    if scales is None:
+        return {}
+    shape = check_tensor("activation_scales", scales, FLOAT_TYPES, beside=beside)
+    check_tensor("activation_scales", scales, FLOAT_TYPES, ["experts", 2] if len(shape) == 2 else [2])
+    scales = scales.detach().astype("float32").reshape([-1, 2])
+    if not scales.size or not all(0 < value < math.inf for value in scales.flatten().tolist()):
+        raise ValueError(f"activation_scales must be positive and finite, not {scales.tolist()}")
+    return {_ACTIVATION_SCALES: scales.max(axis=0)}
 
 
 def _router_state(

@@ -18,7 +18,7 @@ State = dict[str, paddle.Tensor]
 
 def as_stored(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddle.Tensor | None = None) -> paddle.Tensor:
     """`value`, checked, contiguous and in the dtype that the layer keeps. It is copied only if it has to be."""
-    is_codes = spec.dtype == paddle.uint8
+    is_codes = spec.dtype in CODE_TYPES
     check_tensor(name, value, CODE_TYPES if is_codes else FLOAT_TYPES, spec.shape, beside)
     value = value.detach().contiguous()
     if value.dtype != spec.dtype:

@@ -3,8 +3,11 @@
 import paddle
 import paddle.nn.functional as F
 
+from paddle_moe.reference.tensors import place_of
+
 BLOCK = 128
 FP8_MAX = 448.0
+_POWERS_OF_TWO = [2.0**exponent for exponent in range(-33, 121)]
 
 
 def num_blocks(width: int) -> int:
@@ -31,8 +34,17 @@ def split_blocks(rows: paddle.Tensor) -> paddle.Tensor:
 
 def quantize_blocks(blocks: paddle.Tensor, amax: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The FP8 codes and float32 scales of activation blocks whose largest magnitudes are `amax`."""
-    # Dividing by a Python number would multiply by its reciprocal.
-    return to_fp8(blocks * FP8_MAX / amax), amax / paddle.full_like(amax, FP8_MAX)
+    # With a Python number, a product would lose the sign of zero and a division would multiply by the reciprocal.
+    limit = paddle.full_like(amax, FP8_MAX)
+    return to_fp8(blocks * limit / amax), amax / limit
+
+
+def ue8m0_scales(amax: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The least powers of two that are at least `amax` / 448 and 1e-10, and their biased exponents as int64."""
+    # Looked up, since `log2` and `pow` need not be exact. 448 * 2^119 is the last bound that float32 holds.
+    powers = paddle.to_tensor(_POWERS_OF_TWO, "float32", place_of(amax))
+    steps = paddle.bucketize(amax, powers[:-1] * FP8_MAX)
+    return powers[steps], steps + (127 - 33)
 
 
 def block_amax(blocks: paddle.Tensor) -> paddle.Tensor:

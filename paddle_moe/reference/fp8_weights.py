@@ -5,7 +5,8 @@ import math
 import paddle
 import paddle.nn.functional as F
 
-from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, num_blocks, to_fp8
+from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, num_blocks, to_fp8, ue8m0_scales
+from paddle_moe.reference.tensors import look_up
 
 _LEAST_AMAX = 1e-4
 _MAGNITUDES = [code / 512 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)] + [math.nan]
@@ -25,24 +26,36 @@ def _from_blocks(blocks: paddle.Tensor, rows: int, depth: int) -> paddle.Tensor:
     return blocks.reshape([0, blocks.shape[1] * BLOCK, -1])[:, :rows, :depth]
 
 
-def quantize(weights: paddle.Tensor) -> list[paddle.Tensor]:
+def power_of_two_range(amax: paddle.Tensor) -> paddle.Tensor:
+    """The least range that covers `amax` with a scale that is a power of two."""
+    return ue8m0_scales(amax)[0] * FP8_MAX
+
+
+def quantize(weights: paddle.Tensor, ue8m0: bool = False) -> list[paddle.Tensor]:
     """The uint8 codes and the scales of [matrices, rows, depth]."""
     _, rows, depth = weights.shape
     codes, scales = [], []
     for matrix in weights:  # One at a time, to bound the float32 copies.
         blocks = _as_blocks(matrix.unsqueeze(0))
         amax = blocks.abs().max(axis=4, keepdim=True).max(axis=2, keepdim=True).clip(min=_LEAST_AMAX)
+        amax = power_of_two_range(amax) if ue8m0 else amax
         limit = paddle.full_like(amax, FP8_MAX)
         codes.append(to_fp8(_from_blocks(blocks * (limit / amax), rows, depth)).view("uint8"))
         scales.append((amax / limit).squeeze([2, 4]))
     return [paddle.concat(codes), paddle.concat(scales)]
 
 
+def quantize_ue8m0(weights: paddle.Tensor) -> list[paddle.Tensor]:
+    return quantize(weights, ue8m0=True)
+
+
+def code_values(codes: paddle.Tensor) -> paddle.Tensor:
+    """uint8 e4m3 codes as float32."""
+    if isinstance(codes, paddle.Tensor):
+        return codes.view("float8_e4m3fn").astype("float32")
+    return look_up(_CODE_VALUES, codes)  # A static graph has no views.
+
+
 def dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
     _, rows, depth = codes.shape
-    if isinstance(codes, paddle.Tensor):
-        values = codes.view("float8_e4m3fn")
-    else:  # A static graph has no views.
-        table = paddle.to_tensor(_CODE_VALUES, "float32")
-        values = paddle.index_select(table, codes.flatten().astype("int32")).reshape(codes.shape)
-    return _from_blocks(_as_blocks(values) * scales.unsqueeze([2, 4]), rows, depth)
+    return _from_blocks(_as_blocks(code_values(codes)) * scales.unsqueeze([2, 4]), rows, depth)

@@ -37,12 +37,21 @@ def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor, limit: float | N
 
 
 def _expert(
-    config: MoEConfig, weight_format: WeightFormat, weights: Experts, inputs: paddle.Tensor, index: int
+    config: MoEConfig,
+    weight_format: WeightFormat,
+    scale: paddle.Tensor | None,
+    weights: Experts,
+    inputs: paddle.Tensor,
+    index: int,
 ) -> paddle.Tensor:
     gate_up, down = weight_format.dequantize(weights, index)
     gate, up = (round_to(half, "bfloat16") for half in _gate_and_up(inputs, gate_up, config.swiglu_limit))
-    hidden = weight_format.round_activations(round_to(swiglu(gate, up), "bfloat16"))
+    hidden = weight_format.round_activations(round_to(swiglu(gate, up), "bfloat16"), scale)
     return round_to(paddle.matmul(hidden, down, transpose_y=True), "bfloat16")
+
+
+def _each_scale(activation_scales: paddle.Tensor | None) -> list[paddle.Tensor | None]:
+    return [None, None] if activation_scales is None else paddle.split(activation_scales, 2)
 
 
 def _routed_sum(
@@ -93,9 +102,11 @@ def experts(
     config: MoEConfig,
     weight_format: WeightFormat,
     routed: Experts,
+    activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    inputs = weight_format.round_activations(_tokens(x))
-    expert = functools.partial(_expert, config, weight_format, routed)
+    token_scale, hidden_scale = _each_scale(activation_scales)
+    inputs = weight_format.round_activations(_tokens(x), token_scale)
+    expert = functools.partial(_expert, config, weight_format, hidden_scale, routed)
     return _like_tokens(_routed_sum(inputs, topk_ids, topk_weights, config.num_experts, expert), x).astype(x.dtype)
 
 
@@ -106,11 +117,12 @@ def forward(
     router: Router,
     routed: Experts,
     shared: Experts | None,
+    activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    tokens = _tokens(x)
-    inputs = weight_format.round_activations(tokens)
-    expert = functools.partial(_expert, config, weight_format, routed)
+    tokens, (token_scale, hidden_scale) = _tokens(x), _each_scale(activation_scales)
+    inputs = weight_format.round_activations(tokens, token_scale)
+    expert = functools.partial(_expert, config, weight_format, hidden_scale, routed)
     total = _routed_sum(inputs, *_choose(tokens, config, router), config.num_experts, expert)
     if shared is not None:
-        total = total + _expert(config, weight_format, shared, inputs, 0)
+        total = total + _expert(config, weight_format, hidden_scale, shared, inputs, 0)
     return _like_tokens(total, x).astype(x.dtype)

@@ -17,6 +17,13 @@ def indices_along(tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
     return paddle.arange(length_of(tensor, axis), dtype="int64", device=place_of(tensor))
 
 
+def look_up(table: list, codes: paddle.Tensor) -> paddle.Tensor:
+    """The float32 entries, or rows, of `table` that `codes` name."""
+    values = paddle.to_tensor(table, "float32", place_of(codes))
+    found = paddle.index_select(values, codes.flatten().astype("int32"))
+    return found.reshape([*(length_of(codes, axis) for axis in range(codes.ndim)), *values.shape[1:]])
+
+
 def append_zero_rows(tensor: paddle.Tensor, count: int | paddle.Tensor) -> paddle.Tensor:
     """`count` more entries on the first axis."""
     return paddle.concat([tensor, paddle.zeros([count, *tensor.shape[1:]], tensor.dtype, device=place_of(tensor))])

@@ -1,0 +1,97 @@
+"""NVFP4: a value is an e2m1 code, times an e4m3 scale that 16 values share, over a global scale.
+
+The order of operations is the kernels', so that both give the same bits.
+"""
+
+import paddle
+
+from paddle_moe.reference.fp8 import FP8_MAX, to_fp8
+from paddle_moe.reference.fp8_weights import code_values
+from paddle_moe.reference.tensors import look_up
+
+BLOCK = 16
+FP4_MAX = 6.0
+LEAST_MULTIPLIER = 1e-30
+_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+_VALUES = _MAGNITUDES + [-magnitude for magnitude in _MAGNITUDES]
+_BYTE_VALUES = [[_VALUES[byte % 16], _VALUES[byte // 16]] for byte in range(256)]
+_LARGEST_SCALE_CODE = 0x7E
+# The scales that the weight quantiser tries, in e4m3 steps from amax / 6. Further ones almost never win.
+_SEARCH_STEPS = (0, -2, -1, 1, 2, 3, 4, 5, 6)
+
+
+def _blocks(rows: paddle.Tensor) -> paddle.Tensor:
+    return rows.astype("float32").reshape([0, rows.shape[1] // BLOCK, BLOCK])
+
+
+def _round_magnitudes(magnitudes: paddle.Tensor) -> paddle.Tensor:
+    """To the nearest e2m1 value, ties to even: float32 rounds a sum with 2^23 steps to whole steps."""
+    magnitudes = magnitudes.clip(max=FP4_MAX)
+    steps = (magnitudes * 0.5).floor().clip(0.5, 2.0) * 2.0**23
+    return (magnitudes + steps) - steps
+
+
+def _plain_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
+    amax = magnitudes.max(axis=2, keepdim=True)
+    return to_fp8(global_scale * (amax / paddle.full_like(amax, FP4_MAX)))
+
+
+def _levels(magnitudes: paddle.Tensor, scales: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
+    return _round_magnitudes(magnitudes * paddle.where(scales > 0, global_scale / scales, paddle.zeros_like(scales)))
+
+
+def _pack(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
+    negative = (blocks + blocks.reciprocal() < 0).astype("float32")  # -0 too
+    codes = (paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels / 2 + 4) + 8 * negative).flatten(1)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).astype("uint8")
+
+
+def quantize_rows(rows: paddle.Tensor, global_scale: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """uint8 codes [rows, width / 2] and e4m3 scales [rows, width / 16]. `global_scale` is [1] or [rows]."""
+    blocks, global_scale = _blocks(rows), global_scale.reshape([-1, 1, 1])
+    scales = _plain_scales(blocks.abs(), global_scale).astype("float32")
+    return _pack(_levels(blocks.abs(), scales, global_scale), blocks), to_fp8(scales.squeeze(2))
+
+
+def dequantize_rows(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    """Codes [rows, width / 2] times their float32 block scales."""
+    values = look_up(_BYTE_VALUES, codes).reshape([0, scales.shape[1], BLOCK])
+    return (values * scales.unsqueeze(2)).flatten(1)
+
+
+def round_rows(rows: paddle.Tensor, multiplier: paddle.Tensor) -> paddle.Tensor:
+    """Float32 rows after a trip through NVFP4 with the global scale 1 / `multiplier`."""
+    blocks, multiplier = _blocks(rows), multiplier.clip(min=LEAST_MULTIPLIER)
+    scales = _plain_scales(blocks.abs(), multiplier.reciprocal()).astype("float32")
+    return (blocks.sign() * _levels(blocks.abs(), scales, multiplier.reciprocal()) * scales * multiplier).flatten(1)
+
+
+def _search_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
+    """The code of the scale that leaves each block the least squared error; the first tried wins a tie."""
+    plain = _plain_scales(magnitudes, global_scale).view("uint8").astype("int32")
+    targets, best, least = magnitudes * global_scale, plain, None
+    for step in _SEARCH_STEPS:
+        codes = (plain + step).clip(0, _LARGEST_SCALE_CODE)
+        scales = code_values(codes.astype("uint8"))
+        errors = (_levels(magnitudes, scales, global_scale) * scales - targets).square()
+        first, *others = paddle.unbind(errors.transpose([2, 0, 1]))
+        error = sum(others, first).unsqueeze(2)  # in order
+        if least is not None:
+            best, error = paddle.where(error < least, codes, best), paddle.minimum(error, least)
+        least = error
+    return best.astype("uint8")
+
+
+def quantize_weights(weights: paddle.Tensor) -> list[paddle.Tensor]:
+    """The codes, the block scales (both uint8) and the multiplier 1 / g of each of [matrices, rows, depth]."""
+    parts = []
+    for matrix in weights:  # One at a time, to bound the float32 copies.
+        blocks = _blocks(matrix)
+        magnitudes = blocks.abs()
+        amax = magnitudes.max().reshape([1])
+        limit = paddle.full_like(amax, FP4_MAX * FP8_MAX)
+        amax = paddle.where(amax > LEAST_MULTIPLIER, amax, limit)
+        scales = _search_scales(magnitudes, limit / amax)
+        codes = _pack(_levels(magnitudes, code_values(scales), limit / amax), blocks)
+        parts.append((codes.unsqueeze(0), scales.squeeze(2).unsqueeze(0), amax / limit))
+    return [paddle.concat(part) for part in zip(*parts, strict=True)]
