@@ -18,6 +18,7 @@ struct Fp8Rows {
   const int* source_rows;   // gate and up: null, or where each row of the list is read from; `depth` is whole blocks
   int64_t scale_group_gap;  // added to a scale's index once for each earlier group
   bool packed_scales;       // four ue8m0 bytes to a word along the depth
+  int row_gap;              // gate and up: bytes from the end of a row's codes to the next row, a multiple of 16
 };
 
 #ifdef __CUDACC__

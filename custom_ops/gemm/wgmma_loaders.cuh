@@ -114,11 +114,12 @@ class RowLoader {
       return input.source_rows ? __ldg(input.source_rows + listed) : listed;
     };
     const int own_rows = (item.num_rows - thread_ / 8 + 7) / 8;
+    const uint32_t pitch = input.depth + input.row_gap;
     const uint8_t* rows[kPasses];
     const float* scales[CeilDiv(8 * kPasses, kRowLoaderThreads)];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i)
-      rows[i] = input.codes + thread_ % 8 * 16 + uint64_t{source(8 * i + thread_ / 8)} * uint32_t(input.depth);
+      rows[i] = input.codes + thread_ % 8 * 16 + uint64_t{source(8 * i + thread_ / 8)} * pitch;
 #pragma unroll
     for (int i = 0; 8 * i < kPasses; ++i) scales[i] = ScalesOf(input, item, source(thread_ + i * kRowLoaderThreads));
     ForStages(item, [&](uint8_t* stage, int block) {

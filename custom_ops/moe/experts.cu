@@ -43,9 +43,10 @@ void LaunchTiled(const ExpertsParams& params, const ExpertsPlan& plan, Scratch s
   LaunchPrepare(params, prepared, stream);
 
   const int width = shape.slice_width();
-  const Fp8Rows tokens{
-      prepared.codes,     prepared.scales, CeilDiv(shape.hidden, kScaleBlock), 1, RoundUp(shape.hidden, kScaleBlock),
-      prepared.row_tokens};
+  const int blocks = CeilDiv(shape.hidden, kScaleBlock);
+  Fp8Rows tokens = params.quantized;
+  if (!tokens.codes) tokens = {prepared.codes, prepared.scales, blocks, 1, blocks * kScaleBlock};
+  tokens.source_rows = prepared.row_tokens;
   const Product gate_up{tokens, params.gate_up, params.shared_gate_up, width / kScaleBlock};
   const Product down{{hidden.codes, hidden.scales, 1, hidden.row_capacity, width},
                      params.down,

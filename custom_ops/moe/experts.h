@@ -48,6 +48,7 @@ struct ExpertsParams {
   float limit;  // on SwiGLU's inputs; infinite for none
   void* output;
   FloatType output_type;
+  Fp8Rows quantized;  // for the tiled kernel: if it has codes, they are the tokens and `input` is not read
 };
 
 struct StreamConfig {

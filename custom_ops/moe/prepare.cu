@@ -152,7 +152,7 @@ void LaunchPrepare(const ExpertsParams& experts, const PrepareOutputs& outputs, 
                              shape.num_experts + shape.shared_slices(),
                              SmallDivisor(shape.top_k)};
   const int64_t scale_blocks = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kScaleBlock);
-  const unsigned blocks = params.sort_blocks + CeilDiv(scale_blocks, kBlocksPerPart);
+  const unsigned blocks = params.sort_blocks + (experts.quantized.codes ? 0 : CeilDiv(scale_blocks, kBlocksPerPart));
   Launch<PrepareKernel>({blocks, kThreads, 2 * params.groups * int(sizeof(int))}, stream, params);
 }
 
