@@ -1,0 +1,137 @@
+// Finds where a top-k or top-p limit cuts a row, by a radix search on the bits of its weights.
+#pragma once
+
+#include "sampling/row.cuh"
+
+namespace paddle_moe::sampling {
+
+// What an entry uses up of a limit. Integers add exactly, so the order of the atomics does not matter.
+struct CountCost {
+  __device__ uint32_t operator()(float) const { return 1; }
+  __device__ uint32_t Least(float) const { return 1; }
+};
+
+// Mass in fixed point, scaled by a power of two that brings the total just below 2^31.
+class MassCost {
+ public:
+  __device__ explicit MassCost(float total) {
+    const int exponent = 157 - (__float_as_int(total) >> 23);  // One float could not hold the factor for a tiny total.
+    first_scale_ = __int_as_float((127 + exponent / 2) << 23);
+    second_scale_ = __int_as_float((127 + exponent - exponent / 2) << 23);
+  }
+
+  // Each lane rounds at another point, so that the errors of many equal weights cancel.
+  __device__ uint32_t operator()(float weight) const {
+    return __float2uint_rz(__fmaf_rz(weight * first_scale_, second_scale_, (Lane() + 0.5f) / 32));
+  }
+  __device__ uint32_t Least(float weight) const { return __float2uint_rz(weight * first_scale_ * second_scale_); }
+  __device__ uint32_t Limit(float mass) const { return max(1u, __float2uint_ru(mass * first_scale_ * second_scale_)); }
+
+ private:
+  float first_scale_, second_scale_;
+};
+
+// The team's histogram of the weights whose bits lie from `low` to `high`, by their depth below `high`.
+struct Histogram {
+  uint32_t bin_cost;  // of bin Lane()
+  uint32_t least_depth;
+  uint32_t greatest_depth;
+};
+
+template <typename RowType, typename Cost>
+__device__ Histogram CountBins(const RowType& row, const Cost& cost, uint32_t low, uint32_t high, int shift,
+                               bool listed_only) {
+  Team& team = row.team;
+  TeamStorage& storage = team.storage;
+  uint32_t* const column = &storage.histogram[0][Lane()];
+  uint32_t least = ~0u, greatest = 0;
+  const auto count = [&](float weight) {
+    const uint32_t depth = high - __float_as_uint(weight);  // Larger weights, NaN and negatives wrap out of range.
+    least = min(least, depth);
+    const bool inside = depth <= high - low;
+    greatest = max(greatest, inside ? depth : 0);
+    atomicAdd(column + (inside ? depth >> shift : kBins) * 32, cost(weight));
+  };
+  row.ForEachTile([&](int tile) { row.ForEachWeight(tile, __uint_as_float(low), count, listed_only); });
+  const auto extremes = [](uint2 lane) {
+    return uint2{__reduce_min_sync(kFullWarp, lane.x), __reduce_max_sync(kFullWarp, lane.y)};
+  };
+  const uint2 warp = extremes({least, greatest});
+  if (Lane() == 0) *reinterpret_cast<uint2*>(storage.from_warps[team.warp]) = warp;
+
+  const Record* records = team.Exchange<kRecordWords>([&](Record& record) {
+    uint4* cells = reinterpret_cast<uint4*>(storage.histogram[Lane()]);
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint4 four = cells[(i + Lane()) % 8];  // Staggered across the banks.
+      sum += four.x + four.y + four.z + four.w;
+    }
+    const uint2 block = extremes(*reinterpret_cast<uint2*>(storage.from_warps[min(Lane(), NumWarps() - 1)]));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) cells[(i + Lane()) % 8] = {};
+    record.words[Lane()] = sum;
+    if (Lane() == 0) *reinterpret_cast<uint4*>(record.words + kBins) = {block.x, block.y, 0, 0};
+  });
+  uint32_t sum = 0;
+#pragma unroll
+  for (int block = 0; block < kMaxBlocks; ++block) sum += block < team.size ? records[block].words[Lane()] : 0;
+  const uint2 depths = extremes(*reinterpret_cast<const uint2*>(records[min(Lane(), team.size - 1)].words + kBins));
+  return {sum, depths.x, depths.y};
+}
+
+// The floor that keeps just the weights whose strictly larger ones cost less than `limit`, or `floor` if that is
+// higher. The search starts from `guess` upwards. Each round cuts the range 32-fold, so there are 8 at most.
+template <typename RowType, typename Cost>
+__device__ float SearchFloor(const RowType& row, const Cost& cost, uint32_t limit, float floor, float guess,
+                             bool listed_only) {
+  uint32_t high = __float_as_uint(row.extremes.largest), low = min(__float_as_uint(fmaxf(floor, guess)), high);
+  while (true) {
+    const int shift = max(0, 27 - __clz(high - low));
+    const Histogram histogram = CountBins(row, cost, low, high, shift, listed_only);
+    const uint32_t running = RunningSum(histogram.bin_cost);
+    const unsigned reached = __ballot_sync(kFullWarp, running >= limit);
+    if (!reached) {
+      if (low <= __float_as_uint(floor)) return floor;
+      limit -= FromLane(running, 31);
+      high = low - 1;
+      low = __float_as_uint(floor);
+      continue;
+    }
+    const uint32_t bin = __ffs(reached) - 1, bin_cost = FromLane(histogram.bin_cost, bin);
+    limit -= FromLane(running, bin) - bin_cost;
+    low = high - min(((bin + 1) << shift) - 1, histogram.greatest_depth);
+    high -= max(bin << shift, histogram.least_depth);
+    // The whole bin stays if it holds one value, or if its smallest weight is the one that reaches the limit.
+    if (low == high || bin_cost < limit + cost.Least(__uint_as_float(low))) return __uint_as_float(low);
+  }
+}
+
+// The floor for the weights that the summaries list is a lower bound, and the answer if no hidden weight reaches it.
+template <typename RowType, typename Cost>
+__device__ float FindFloor(const RowType& row, const Cost& cost, uint32_t limit, float guess) {
+  float floor = row.floor;
+#pragma unroll 1
+  for (bool listed_only = true; floor < row.extremes.largest; listed_only = false) {
+    floor = SearchFloor(row, cost, limit, floor, guess, listed_only);
+    if (!listed_only || row.extremes.hidden < floor) break;
+  }
+  return floor;
+}
+
+// The floor that keeps the k largest weights and their ties.
+template <typename RowType>
+__device__ float TopKFloor(const RowType& row, int k) {
+  // This guess gives the first round one bin for each power of two.
+  return k == 1 ? row.extremes.largest : FindFloor(row, CountCost{}, k, row.extremes.largest * 0x1p-31f);
+}
+
+// The floor that keeps the largest weights up to the one whose running sum reaches `mass`.
+template <typename RowType>
+__device__ float TopPFloor(const RowType& row, float mass) {
+  const MassCost cost(row.mass.total);
+  // The weights below this guess cannot add up to the mass that has to go.
+  return FindFloor(row, cost, cost.Limit(mass), __fdividef(row.mass.total - mass, row.length));
+}
+
+}  // namespace paddle_moe::sampling
