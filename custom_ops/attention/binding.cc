@@ -1,0 +1,272 @@
+// The two ops behind every attention function: `rope_and_cache` and `attention`.
+#include "common/binding.h"
+
+#include "attention/attention.h"
+#include "attention/rope.h"
+
+namespace paddle_moe::attention {
+namespace {
+
+using OptionalShape = paddle::optional<Shape>;
+
+int64_t StrideBytes(const Tensor& tensor, int axis) {
+  const int64_t item_bytes = phi::SizeOf(tensor.dtype());
+  // Paddle leaves any stride on an axis of one; TMA would refuse most.
+  return item_bytes * (tensor.dims()[axis] == 1 ? tensor.shape().back() : tensor.strides()[axis]);
+}
+
+// Views whose heads are contiguous and aligned, such as slices of a packed qkv, need no copy.
+Tensor WithAlignedHeads(const Tensor& tensor) {
+  if (tensor.numel() == 0) return tensor;
+  const int last = tensor.dims().size() - 1;
+  bool is_usable = tensor.strides()[last] == 1 && reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
+  for (int axis = 0; axis < last; ++axis) {
+    is_usable &= StrideBytes(tensor, axis) > 0 && StrideBytes(tensor, axis) % 16 == 0;
+  }
+  return is_usable ? tensor : Packed(tensor);
+}
+
+// [tokens, heads, head_dim] or [batch, length, heads, head_dim], as one block of rows.
+struct Tokens {
+  Tensor tensor;
+  int count;
+  HeadRows rows;
+
+  explicit Tokens(const Tensor& given) : tensor(WithAlignedHeads(given)) {
+    const Shape shape = tensor.shape();
+    const bool is_batched = shape.size() == 4;
+    if (is_batched && shape[0] > 1 && shape[1] > 1 && tensor.strides()[0] != shape[1] * tensor.strides()[1]) {
+      tensor = Packed(tensor);
+    }
+    count = shape[0] * (is_batched ? shape[1] : 1);
+    const int64_t row_bytes = StrideBytes(tensor, is_batched && shape[1] > 1 ? 1 : 0);
+    rows = {Data<char>(tensor), row_bytes, row_bytes, StrideBytes(tensor, shape.size() - 2)};
+  }
+};
+
+// Keeps alive the tensors that a KvCache points to. Keys of rank 3 are one block.
+struct CacheTensors {
+  Tensor k, v;
+  OptionalTensor table, k_scale, v_scale;
+  int row_axis, head_axis;
+
+  CacheTensors(const Tensor& keys, const Tensor& values, const OptionalTensor& block_table,
+               const OptionalTensor& key_scale, const OptionalTensor& value_scale, bool heads_first)
+      : k(WithAlignedHeads(keys)),
+        v(WithAlignedHeads(values)),
+        table(Packed(block_table)),
+        k_scale(Packed(key_scale)),
+        v_scale(Packed(value_scale)),
+        row_axis(k.dims().size() - (heads_first ? 2 : 3)),
+        head_axis(k.dims().size() - (heads_first ? 3 : 2)) {}
+
+  int num_heads() const { return k.dims()[head_axis]; }
+
+  KvCache Describe() const {
+    const auto rows = [&](const Tensor& tensor) {
+      return HeadRows{Data<char>(tensor), StrideBytes(tensor, 0), StrideBytes(tensor, row_axis),
+                      StrideBytes(tensor, head_axis)};
+    };
+    const bool is_empty = k.numel() == 0 || (table && table->numel() == 0);
+    return {rows(k),
+            rows(v),
+            k.dims().size() == 4 ? static_cast<int>(k.dims()[0]) : 1,
+            is_empty ? 0 : static_cast<int>(k.dims()[row_axis]),
+            Data<int>(table),
+            table ? static_cast<int>(table->dims()[1]) : 0,
+            Data<float>(k_scale),
+            Data<float>(v_scale)};
+  }
+};
+
+Shape LseShape(const Shape& q, bool with_lse) {
+  if (!with_lse) return {0};
+  return q.size() == 4 ? Shape{q[0], q[2], q[1]} : Shape{q[1], q[0]};
+}
+
+Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& block_table,
+                  const OptionalTensor& k_scale, const OptionalTensor& v_scale, const OptionalTensor& query_offsets,
+                  const OptionalTensor& key_offsets, const OptionalTensor& key_counts, bool keys_appended,
+                  bool heads_first, int max_queries, float scale, int window_left, int window_right, bool with_lse,
+                  bool portable) {
+  const Shape shape = q.shape();
+  const Tensor out = empty(shape, q.dtype(), q.place());
+  const Tensor lse = empty(LseShape(shape, with_lse), DataType::FLOAT32, q.place());
+  if (q.numel() == 0) return {out, lse};
+  const DeviceScope scope(q);
+  const DeviceInfo& device = CurrentDevice();
+  const Tokens queries(q);
+  const CacheTensors cache(k, v, block_table, k_scale, v_scale, heads_first);
+  const OptionalTensor lengths[] = {Packed(query_offsets), Packed(key_offsets), Packed(key_counts)};
+  const auto bound = [](int side) { return side < 0 ? kUnbounded : std::min(side, kUnbounded); };
+
+  Params params{};
+  params.type = FloatTypeOf(q);
+  params.num_sequences = query_offsets ? query_offsets->numel() - 1 : shape[0];
+  params.num_tokens = queries.count;
+  params.num_heads = shape[shape.size() - 2];
+  params.num_kv_heads = cache.num_heads();
+  params.head_dim = shape.back();
+  params.q = queries.rows;
+  params.cache = cache.Describe();
+  params.query_offsets = Data<int>(lengths[0]);
+  params.max_queries = query_offsets ? std::min(max_queries, queries.count) : shape[1];
+  params.key_offsets = Data<int>(lengths[1]);
+  params.key_counts = Data<int>(lengths[2]);
+  params.keys_appended = keys_appended;
+  params.scale_log2 = scale * M_LOG2E;
+  params.window_left = bound(window_left);
+  params.window_right = bound(window_right);
+  params.out = Data(out);
+  params.lse = Data<float>(lse);
+  params.decode_queries = ChooseDecodeQueries(params);
+
+  Tensor counter, scratch;
+  if (params.max_queries > params.decode_queries) {
+    if (device.capability == 90 && !portable && params.cache.capacity() > 0) {
+      counter = empty({1}, DataType::INT32, q.place());
+      LaunchHopperPrefill(params, Data<int>(counter), scope.stream());
+    } else {
+      LaunchPortablePrefill(params, scope.stream());
+    }
+  }
+  if (params.decode_queries > 0) {
+    const DecodeConfig config = ChooseDecodeConfig(params, device);
+    if (config.cluster_size > 0) {
+      LaunchDirectDecode(params, config, scope.stream());
+    } else {
+      scratch = empty({BalancedScratchFloats(params, config)}, DataType::FLOAT32, q.place());
+      LaunchBalancedDecode(params, config, Data<float>(scratch), scope.stream());
+    }
+  }
+  return {out, lse};
+}
+
+Shapes AttentionShapes(const Shape& q, const Shape&, const Shape&, const OptionalShape&, const OptionalShape&,
+                       const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&, bool,
+                       bool, int, float, int, int, bool with_lse, bool) {
+  return {q, LseShape(q, with_lse)};
+}
+
+DataTypes AttentionTypes(DataType q) { return {q, DataType::FLOAT32}; }
+
+// Either `cos` and `sin` are [positions, width], or `cos` is the engine's [slots?, 2, 1, positions, 1, width].
+RotaryTable DescribeRotary(const Tensor& cos, const OptionalTensor& sin, int dim, bool neox) {
+  const Shape shape = cos.shape();
+  const int num_positions = sin ? shape[0] : shape[shape.size() - 3];
+  const int64_t position_bytes = shape.back() * phi::SizeOf(cos.dtype()), table_bytes = num_positions * position_bytes;
+  return {Data<char>(cos),
+          sin ? Data<char>(sin) : Data<char>(cos) + table_bytes,
+          FloatTypeOf(cos),
+          shape.size() == 6 && shape[0] > 1 ? 2 * table_bytes : 0,
+          position_bytes,
+          num_positions,
+          dim,
+          neox};
+}
+
+Shapes RotatedShapes(const Shape& q, int num_heads, int num_kv_heads, int head_dim, bool returns_kv) {
+  const Shape kv{returns_kv ? q[0] : 0, num_kv_heads, head_dim};
+  return {q.size() == 2 ? Shape{q[0], num_heads, head_dim} : q, kv, kv};
+}
+
+// Without `k` and `v`, `q` is the packed [tokens, (heads + 2 kv_heads) * head_dim].
+Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, const OptionalTensor& k_cache,
+                     const OptionalTensor& v_cache, const OptionalTensor& block_table, const OptionalTensor& k_scale,
+                     const OptionalTensor& v_scale, const OptionalTensor& cos, const OptionalTensor& sin,
+                     const OptionalTensor& query_offsets, const OptionalTensor& sequence_of_token,
+                     const OptionalTensor& slots, const Tensor& first_positions, int num_heads, int num_kv_heads,
+                     int head_dim, int rotary_dim, bool neox, bool queries_stay, bool heads_first, bool returns_kv) {
+  Tensors outputs;
+  for (const Shape& shape : RotatedShapes(q.shape(), num_heads, num_kv_heads, head_dim, returns_kv)) {
+    outputs.push_back(empty(shape, q.dtype(), q.place()));
+  }
+  if (q.numel() == 0) return outputs;
+  const DeviceScope scope(q);
+
+  RopeParams params{};
+  std::vector<Tokens> inputs;
+  const Tensor packed = k ? q : WithAlignedHeads(q);
+  if (k) {
+    inputs = {Tokens(q), Tokens(*k), Tokens(*v)};
+    params.num_tokens = inputs[0].count;
+    params.q = inputs[0].rows, params.k = inputs[1].rows, params.v = inputs[2].rows;
+  } else {
+    params.num_tokens = q.dims()[0];
+    params.q = params.k = params.v = {Data<char>(packed), 0, StrideBytes(packed, 0), head_dim * 2};
+    params.k.data = params.q.At(0, 0, num_heads);
+    params.v.data = params.q.At(0, 0, num_heads + num_kv_heads);
+  }
+  params.type = FloatTypeOf(q);
+  params.num_sequences = first_positions.numel();
+  params.num_heads = num_heads;
+  params.num_kv_heads = num_kv_heads;
+  params.head_dim = head_dim;
+  params.q_out = Tokens(outputs[0]).rows;
+  params.k_out = Tokens(outputs[1]).rows;
+  params.v_out = Tokens(outputs[2]).rows;
+  params.num_slots = block_table ? block_table->dims()[0] : INT_MAX;
+
+  std::optional<CacheTensors> cache;
+  if (k_cache) {
+    cache.emplace(*k_cache, *v_cache, block_table, k_scale, v_scale, heads_first);
+    if (Data(cache->k) != Data(k_cache) || Data(cache->v) != Data(v_cache)) {
+      throw pybind11::value_error("k_cache and v_cache must have contiguous heads that start on 16 bytes");
+    }
+    params.cache = cache->Describe();
+  }
+  const OptionalTensor tables[] = {Packed(cos), Packed(sin)};
+  if (cos) params.rotary = DescribeRotary(*tables[0], tables[1], rotary_dim, neox);
+  if (params.rotary.slot_bytes) params.num_slots = std::min<int>(params.num_slots, cos->dims()[0]);
+  const OptionalTensor places[] = {Packed(query_offsets), Packed(sequence_of_token), Packed(slots),
+                                   Packed(first_positions)};
+  params.query_offsets = Data<int>(places[0]);
+  params.sequence_of_token = Data<int>(places[1]);
+  params.slots = Data<int>(places[2]);
+  params.first_positions = Data<int>(places[3]);
+  params.queries_stay = queries_stay;
+  LaunchRopeAndCache(params, scope.stream());
+  return outputs;
+}
+
+Shapes RopeAndCacheShapes(const Shape& q, const OptionalShape&, const OptionalShape&, const OptionalShape&,
+                          const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
+                          const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
+                          const OptionalShape&, const Shape&, int num_heads, int num_kv_heads, int head_dim, int, bool,
+                          bool, bool, bool returns_kv) {
+  return RotatedShapes(q, num_heads, num_kv_heads, head_dim, returns_kv);
+}
+
+DataTypes RopeAndCacheTypes(DataType q) { return {q, q, q}; }
+
+const PythonExports kExports([](pybind11::module_& module) {
+  module.def("attention", &Attention);
+  module.def("rope_and_cache", &RopeAndCache);
+});
+
+}  // namespace
+}  // namespace paddle_moe::attention
+
+using paddle::Optional;
+
+PD_BUILD_OP(paddle_moe_attention)
+    .Inputs({"q", "k", "v", Optional("block_table"), Optional("k_scale"), Optional("v_scale"),
+             Optional("query_offsets"), Optional("key_offsets"), Optional("key_counts")})
+    .Attrs({"keys_appended: bool", "heads_first: bool", "max_queries: int", "scale: float", "window_left: int",
+            "window_right: int", "with_lse: bool", "portable: bool"})
+    .Outputs({"out", "lse"})
+    .SetKernelFn(PD_KERNEL(paddle_moe::attention::Attention))
+    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::attention::AttentionShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::attention::AttentionTypes));
+
+PD_BUILD_OP(paddle_moe_rope_and_cache)
+    .Inputs({"q", Optional("k"), Optional("v"), Optional("k_cache"), Optional("v_cache"), Optional("block_table"),
+             Optional("k_scale"), Optional("v_scale"), Optional("cos"), Optional("sin"), Optional("query_offsets"),
+             Optional("sequence_of_token"), Optional("slots"), "first_positions"})
+    .Attrs({"num_heads: int", "num_kv_heads: int", "head_dim: int", "rotary_dim: int", "neox: bool",
+            "queries_stay: bool", "heads_first: bool", "returns_kv: bool"})
+    .Outputs({"q_out", "k_out", "v_out", Optional("k_cache_out"), Optional("v_cache_out")})
+    .SetInplaceMap({{Optional("k_cache"), Optional("k_cache_out")}, {Optional("v_cache"), Optional("v_cache_out")}})
+    .SetKernelFn(PD_KERNEL(paddle_moe::attention::RopeAndCache))
+    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::attention::RopeAndCacheShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::attention::RopeAndCacheTypes));

@@ -1,0 +1,97 @@
+// The running softmax of a warp's 16 rows. mma.sync and WGMMA lay their sums out alike: in tile [n], a thread holds
+// columns 8 n + 2 (lane % 4) and the next, of row lane / 4 ([0], [1]) and of the row 8 below ([2], [3]).
+#pragma once
+
+#include <cfloat>
+
+#include "attention/sequences.cuh"
+
+namespace paddle_moe::attention {
+
+__device__ __forceinline__ float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Replaces the scores of unseen keys, which may be NaN, by minus infinity.
+template <int kTiles>
+__device__ __forceinline__ void MaskScores(float (&scores)[kTiles][4], int first_key, const KeyRange (&visible)[2]) {
+  const int own_key = first_key + Lane() % 4 * 2;
+  if (__any_sync(kFullWarp, first_key + kTiles * 8 - 1 > min(visible[0].last, visible[1].last))) {
+#pragma unroll
+    for (int i = 0; i < kTiles * 4; ++i) {
+      if (i / 4 * 8 + i % 2 > visible[i / 2 % 2].last - own_key) scores[i / 4][i % 4] = -INFINITY;
+    }
+  }
+  if (__any_sync(kFullWarp, first_key < max(visible[0].first, visible[1].first))) {
+#pragma unroll
+    for (int i = 0; i < kTiles * 4; ++i) {
+      if (i / 4 * 8 + i % 2 < max(visible[i / 2 % 2].first, 0) - own_key) scores[i / 4][i % 4] = -INFINITY;
+    }
+  }
+}
+
+struct RowTotal {
+  float reciprocal;  // 0 for a row that saw no key
+  float lse_log2;
+};
+
+__device__ __forceinline__ RowTotal TotalOf(float base, float sum) {
+  return {sum == 0 ? 0 : __fdividef(1, sum), base + __log2f(sum)};
+}
+
+class OnlineSoftmax {
+ public:
+  // Makes room for new scores, and scales `sums` to match.
+  template <int kTiles, int kSumTiles>
+  __device__ __forceinline__ void Rebase(const float (&scores)[kTiles][4], float scale, float (&sums)[kSumTiles][4]) {
+    float largest[4];
+#pragma unroll
+    for (int i = 0; i < kTiles * 4; ++i) {
+      largest[i % 4] = i < 4 ? scores[0][i] : fmaxf(largest[i % 4], scores[i / 4][i % 4]);
+    }
+    float tops[2] = {fmaxf(largest[0], largest[1]) * scale, fmaxf(largest[2], largest[3]) * scale};
+    if (!__any_sync(kFullWarp, tops[0] > base_[0] + kHeadroom || tops[1] > base_[1] + kHeadroom)) return;
+    float decay[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      tops[row] = fmaxf(tops[row], __shfl_xor_sync(kFullWarp, tops[row], 1));
+      tops[row] = fmaxf(tops[row], __shfl_xor_sync(kFullWarp, tops[row], 2));
+      const float base = tops[row] > base_[row] + kHeadroom ? tops[row] : base_[row];
+      decay[row] = Exp2(base_[row] - base);
+      base_[row] = base;
+      sum_[row] *= decay[row];
+    }
+#pragma unroll
+    for (int i = 0; i < kSumTiles * 4; ++i) sums[i / 4][i % 4] *= decay[i / 2 % 2];
+  }
+
+  // Turns the scores of 16 keys into weights 2^(score * scale - base): the left operand of the product with V.
+  template <typename T>
+  __device__ __forceinline__ void Weigh(const float (&low)[4], const float (&high)[4], float scale,
+                                        uint32_t (&weights)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = i % 2;
+      const float (&scores)[4] = i < 2 ? low : high;
+      const float a = Exp2(fmaf(scores[2 * row], scale, -base_[row]));
+      const float b = Exp2(fmaf(scores[2 * row + 1], scale, -base_[row]));
+      sum_[row] += a + b;
+      weights[i] = PackPair<T>(a, b);
+    }
+  }
+
+  __device__ __forceinline__ RowTotal Total(int row) const {
+    float sum = sum_[row] + __shfl_xor_sync(kFullWarp, sum_[row], 1);
+    sum += __shfl_xor_sync(kFullWarp, sum, 2);
+    return TotalOf(base_[row], sum);
+  }
+
+ private:
+  // The base follows the maximum only when weights would pass 2^8, so most tiles need no rescaling.
+  static constexpr float kHeadroom = 8;
+  float base_[2] = {-FLT_MAX, -FLT_MAX};
+  float sum_[2] = {};
+};
+
+}  // namespace paddle_moe::attention

@@ -1,0 +1,102 @@
+"""One layer's attention in a serving engine: RoPE, the cache write and causal attention, for any mix of requests."""
+
+import paddle
+from paddle import Tensor
+from paddle.jit.marker import unified
+
+from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
+from paddle_moe.ops import attention_core as core
+
+ROPE_STYLES = ("interleaved", "neox", None)
+
+
+class PagedAttention(paddle.nn.Layer):
+    """Causal attention over a paged KV cache that the caller owns. The layer has no parameters.
+
+    `rope_style` pairs values (2i, 2i + 1) ("interleaved") or (i, i + rotary_dim / 2) ("neox") among the first
+    `rotary_dim` of a head; None rotates nothing. `layout` says whether a cache is [blocks, block_size, kv_heads,
+    head_dim] ("NHD") or [blocks, kv_heads, block_size, head_dim] ("HND"). With `sliding_window`, a token sees that
+    many tokens, itself included.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        rope_style: str | None,
+        rotary_dim: int | None = None,
+        layout: str = "NHD",
+        softmax_scale: float | None = None,
+        sliding_window: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        core.check_heads(num_heads, num_kv_heads, head_dim)
+        check_choice("rope_style", rope_style, ROPE_STYLES)
+        check_choice("layout", layout, core.LAYOUTS)
+        check_choice("backend", backend, core.BACKENDS)
+        if rotary_dim is not None:
+            check_int("rotary_dim", rotary_dim, 16, head_dim, multiple_of=16)
+        if sliding_window is not None:
+            check_int("sliding_window", sliding_window, 1, core.LONGEST)
+        self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
+        self.rope_style, self.rotary_dim = rope_style, rotary_dim or head_dim
+        self.softmax_scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
+        self.layout, self.sliding_window, self.backend = layout, sliding_window, backend
+
+    @unified
+    def forward(
+        self,
+        qkv: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_tables: Tensor,
+        cu_seqlens_q: Tensor,
+        seq_lens_decoder: Tensor,
+        rotary_embs: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+    ) -> Tensor:
+        """Write this step's keys and values to the caches, and return the attention [tokens, heads * head_dim].
+
+        Slot b already holds `seq_lens_decoder`[b] tokens, in the blocks that `block_tables`[b] lists. Its new ones are
+        rows `cu_seqlens_q`[b] to `cu_seqlens_q`[b + 1] of `qkv` [tokens, (heads + 2 kv_heads) * head_dim].
+        `rotary_embs` is [2, 1, positions, 1, rotary_dim / 2]: cosines, then sines. `max_seqlen_q` promises that no
+        slot has more new tokens, which lets a decoding step skip the prefill kernel.
+        """
+        heads = (self.num_heads, self.num_kv_heads, self.head_dim)
+        check_tensor("qkv", qkv, HALF_TYPES, ["tokens", (self.num_heads + 2 * self.num_kv_heads) * self.head_dim])
+        cache = core.KvCache(k_cache, v_cache, block_tables, k_scale, v_scale, self.layout)
+        cache.check(("k_cache", "v_cache"), qkv, ["blocks"], self.num_kv_heads, self.head_dim)
+        num_slots = core.check_indices("seq_lens_decoder", seq_lens_decoder, "slots", qkv)
+        core.check_offsets("cu_seqlens_q", cu_seqlens_q, num_slots, qkv)
+        cache.check_table("block_tables", num_slots)
+        if self.rope_style is not None:
+            core.check_rotary_embs(rotary_embs, self.rotary_dim, self.rope_style == "neox", qkv)
+        elif rotary_embs is not None:
+            raise ValueError("rotary_embs was given to a layer whose rope_style is None")
+        if max_seqlen_q is not None:
+            check_int("max_seqlen_q", max_seqlen_q, 1, core.LONGEST)
+
+        q = core.rope_and_cache(
+            *((qkv, None, None), cache, seq_lens_decoder, heads, self.backend),
+            cos=rotary_embs,
+            rotary_dim=self.rotary_dim,
+            neox=self.rope_style == "neox",
+            query_offsets=cu_seqlens_q,
+        )[0]
+        out, _ = core.attend(
+            *(q, cache, self.softmax_scale, ((self.sliding_window or 0) - 1, 0), self.backend),
+            query_offsets=cu_seqlens_q,
+            max_queries=max_seqlen_q or core.LONGEST,
+            key_counts=seq_lens_decoder,
+            keys_appended=True,
+        )
+        return out.flatten(1)
+
+    def extra_repr(self) -> str:
+        names = ("num_heads", "num_kv_heads", "head_dim", "rope_style", "rotary_dim", "layout", "sliding_window")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -1,0 +1,149 @@
+"""Causal prefill and paged decode in bf16, with 32 query heads, 8 KV heads and heads of 128."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import paddle
+import torch
+
+from benchmarks import harness
+from paddle_moe import PagedAttention, ops
+
+HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 64
+FP8_SCALE = 1 / 64
+
+
+def _normal(*shape: int) -> paddle.Tensor:
+    tensor = paddle.empty(shape, "bfloat16")
+    harness.as_torch(tensor).normal_()
+    return tensor
+
+
+def _indices(values: Any) -> paddle.Tensor:
+    return harness.to_paddle(torch.as_tensor(values, dtype=torch.int32, device="cuda"))
+
+
+def _rotation(num_bytes: int) -> int:
+    """How many sets of inputs keep each other out of L2."""
+    return -(-400_000_000 // num_bytes)
+
+
+def _check_query(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    """One query's error against float64 is at most twice that of plain bf16 attention."""
+
+    def attend(dtype: torch.dtype) -> torch.Tensor:
+        scores = q.view(KV_HEADS, -1, HEAD_DIM).to(dtype) @ k.to(dtype).permute(1, 2, 0) * HEAD_DIM**-0.5
+        return (scores.softmax(-1) @ v.to(dtype).transpose(0, 1)).view(out.shape).double()
+
+    exact = attend(torch.float64)
+    assert (out - exact).norm() <= 2 * (attend(torch.bfloat16) - exact).norm()
+
+
+class _Cache:
+    """K and V of random sequences, in the blocks that `table` lists."""
+
+    def __init__(self, table: paddle.Tensor, num_blocks: int, is_fp8: bool) -> None:
+        self.table, self.scale = table, FP8_SCALE if is_fp8 else 1.0
+        self.kv = [_normal(num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM) for _ in "kv"]
+        self.scales: dict[str, Any] = {}
+        if is_fp8:
+            self.kv = [harness.to_paddle((harness.as_torch(x) / FP8_SCALE).to(torch.float8_e4m3fn)) for x in self.kv]
+            self.scales = dict.fromkeys(["k_scale", "v_scale"], paddle.full([KV_HEADS], FP8_SCALE, "float32"))
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(harness.as_torch(x).nbytes for x in self.kv)
+
+    def read(self, sequence: int, length: int) -> list[torch.Tensor]:
+        blocks = harness.as_torch(self.table)[sequence, : -(-length // BLOCK_SIZE)]
+        parts = [harness.as_torch(x) for x in self.kv]
+        return [x.view(torch.uint8)[blocks].view(x.dtype).flatten(0, 1)[:length].float() * self.scale for x in parts]
+
+
+def _caches(lengths: Sequence[int], is_fp8: bool, shuffled: bool = True) -> list[_Cache]:
+    """Caches that share one table, as a model's layers do."""
+    counts = [-(-length // BLOCK_SIZE) for length in lengths]
+    blocks = (torch.randperm if shuffled else torch.arange)(sum(counts)).split(counts)
+    table = _indices(torch.nn.utils.rnn.pad_sequence(list(blocks), batch_first=True, padding_value=-1))
+    num_bytes = sum(lengths) * 2 * KV_HEADS * HEAD_DIM * (1 if is_fp8 else 2)
+    return [_Cache(table, sum(counts), is_fp8) for _ in range(_rotation(num_bytes))]
+
+
+def _repeated(calls: list[Any], num_bytes: int) -> list[Any]:
+    """Enough rounds of `calls`, each of which moves `num_bytes`, that starting the graph does not count."""
+    return calls * -(-min(max(4_000_000_000 // num_bytes, 4), 192) // len(calls))
+
+
+def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) -> harness.Row:
+    caches, cached = _caches(lengths, is_fp8, shuffled), _indices(lengths)
+    queries = [_normal(len(lengths), 1, HEADS, HEAD_DIM) for _ in caches]
+
+    def call(q: paddle.Tensor, cache: _Cache) -> Any:
+        k, v = cache.kv
+        return ops.flash_attn_with_kvcache(q, k, v, cache_seqlens=cached, block_table=cache.table, **cache.scales)
+
+    def check(out: paddle.Tensor) -> None:
+        for i in {0, len(lengths) // 3, len(lengths) - 1}:
+            _check_query(harness.as_torch(out)[i], harness.as_torch(queries[0])[i], *caches[0].read(i, lengths[i]))
+
+    calls = [functools.partial(call, q, cache) for q, cache in zip(queries, caches, strict=True)]
+    return harness.measure(_repeated(calls, caches[0].num_bytes), check)
+
+
+def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
+    sets = [
+        [_normal(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+        for _ in range(_rotation(batch * length * (HEADS + KV_HEADS) * HEAD_DIM * 4))
+    ]
+
+    def check(outputs: tuple[paddle.Tensor, None]) -> None:
+        out, q, k, v = map(harness.as_torch, (outputs[0], *sets[0]))
+        for i, end in enumerate(torch.linspace(1, length, 16).long().tolist()):
+            _check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
+
+    calls = [functools.partial(ops.flash_attention, q, k, v, causal=True, backend=backend) for q, k, v in sets]
+    return harness.measure(calls * 2, check)
+
+
+def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) -> harness.Row:
+    """`PagedAttention`, with RoPE and the cache write, on slots that hold `cached` tokens and bring `new` ones."""
+    lengths = [old + count for old, count in zip(cached, new, strict=True)]
+    caches, layer = _caches(lengths, is_fp8), PagedAttention(HEADS, KV_HEADS, HEAD_DIM, rope_style="interleaved")
+    qkv, starts = _normal(sum(new), (HEADS + 2 * KV_HEADS) * HEAD_DIM), torch.tensor([0, *new]).cumsum(0)
+    angles = torch.rand(1, max(lengths), 1, HEAD_DIM // 2, device="cuda") * 7
+    metadata = (_indices(starts), _indices(cached), harness.to_paddle(torch.stack([angles.cos(), angles.sin()])))
+
+    def check(out: paddle.Tensor) -> None:
+        for i in {0, len(new) - 1}:
+            token = int(starts[i + 1]) - 1
+            pairs = torch.view_as_complex(harness.as_torch(qkv)[token, : HEADS * HEAD_DIM].float().view(HEADS, -1, 2))
+            q = torch.view_as_real(pairs * torch.exp(1j * angles[0, lengths[i] - 1])).bfloat16()
+            _check_query(harness.as_torch(out)[token], q, *caches[0].read(i, lengths[i]))
+
+    calls = [
+        functools.partial(layer.forward, qkv, *cache.kv, cache.table, *metadata, max_seqlen_q=max(new), **cache.scales)
+        for cache in caches
+    ]
+    return harness.measure(calls * -(-4 // len(calls)), check)
+
+
+def cases() -> Iterator[harness.Case]:
+    def case(name: str, function: Any, *args: Any) -> harness.Case:
+        return harness.Case(name, functools.partial(function, *args))
+
+    for batch, length in ((16, 1024), (4, 4096), (1, 16384)):
+        yield case(f"attention/prefill/{batch}x{length}", prefill, batch, length)
+    for batch in (1, 16, 128):
+        for length in (1024, 8192):
+            yield case(f"attention/decode/{batch}x{length}", decode, [length] * batch)
+    for batch, length in ((16, 8192), (128, 1024), (128, 8192)):
+        yield case(f"attention-extra/decode-fp8/{batch}x{length}", decode, [length] * batch, True)
+        yield case(f"attention-extra/decode-blocks-in-order/{batch}x{length}", decode, [length] * batch, False, False)
+    yield case("attention-extra/decode-uneven/1x32768+63x256", decode, [32768] + [256] * 63)
+    yield case("attention-extra/decode-even/64x764", decode, [764] * 64)
+    yield case("attention-extra/prefill-portable/4x4096", prefill, 4, 4096, "portable")
+    yield case("attention-extra/layer-decode/16x1024", layer_step, [1023] * 16, [1] * 16)
+    yield case("attention-extra/layer-prefill/4x4096", layer_step, [0] * 4, [4096] * 4)
+    yield case("attention-extra/layer-prefill-fp8/4x4096", layer_step, [0] * 4, [4096] * 4, True)
+    yield case("attention-extra/layer-mixed/1x2048+63x1024", layer_step, [0] + [1023] * 63, [2048] + [1] * 63)
