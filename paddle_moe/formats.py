@@ -70,6 +70,10 @@ class WeightFormat(ABC):
             specs = self.specs(count, hidden, width)
             return tuple(tensor.reshape(spec.shape) for tensor, spec in zip(tensors, specs, strict=True))
 
+    def quantize_for_export(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
+        """The same, within what other engines can load."""
+        return self.quantize(gate_up, down)
+
     def dequantize(self, experts: Experts, index: int) -> tuple[paddle.Tensor, paddle.Tensor]:
         """One expert's float32 gate-up [2 * width, hidden] and down [hidden, width] matrices."""
         tensors, split = [tensor[index : index + 1] for tensor in experts], len(experts) // 2
@@ -194,6 +198,18 @@ class Nvfp4Format(WeightFormat):
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
         return _run("quantize_weights_nvfp4", nvfp4.quantize_weights, matrices)
+
+    def quantize_for_export(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
+        """vLLM and SGLang apply gate's global scale to up too, so the two share one."""
+        codes, scales, multipliers = self._quantize(gate_up)
+        *down_tensors, down_multipliers = self._quantize(down)
+        return (
+            codes,
+            scales,
+            multipliers.reshape([-1, 1]).tile([1, 2]),
+            *down_tensors,
+            down_multipliers.reshape([-1, 1]),
+        )
 
     def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
         codes, scales, multipliers = tensors

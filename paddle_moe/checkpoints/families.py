@@ -1,8 +1,10 @@
 """What each model family calls the parts of an MoE layer, in its config and among its tensors."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from paddle_moe.checks import check_choice, check_int
 from paddle_moe.config import MoEConfig
 
 
@@ -11,11 +13,12 @@ class Family:
     keys: dict[str, tuple[str, ...]]  # a MoEConfig field, or "shared_experts", and the config keys that may hold it
     defaults: dict[str, Any] = field(default_factory=dict)  # of those fields, where the family's differ from ours
     fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # config keys, and the only values that we compute
+    # The names in the family's released checkpoints. `transformers` can also save any family under its own names.
     block: str = "mlp"
     router: str = "gate.weight"
     bias: str | None = None
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # if all experts are in one tensor
+    stacked: tuple[str, str] | None = None  # gate-up and down, if each holds all experts
 
 
 _COMMON_KEYS = {
@@ -32,8 +35,14 @@ _MIXTRAL_KEYS = {"intermediate_size": ("intermediate_size",), "num_experts": ("n
 
 FAMILIES = {
     "ernie4_5_moe": Family(
-        {"num_experts": ("moe_num_experts",), "top_k": ("moe_k",), "shared_experts": ("moe_num_shared_experts",)},
-        fixed={"use_bias": (False,), "moe_gate_act": ("softmax",)},
+        {
+            "num_experts": ("moe_num_experts",),
+            "top_k": ("moe_k",),
+            "shared_experts": ("moe_num_shared_experts",),
+            "scoring": ("scoring_func", "moe_gate_act"),
+            "renormalize": ("moe_norm_gate_logits", "norm_topk_prob"),
+        },
+        fixed={"use_bias": (False,), "moe_group_experts": (False,), "moe_norm_min": (1e-12,)},
         bias="moe_statics.e_score_correction_bias",
     ),
     "qwen3_moe": Family({"num_experts": ("num_experts", "num_local_experts")}, {"renormalize": False}),
@@ -69,13 +78,27 @@ def config_of(settings: dict[str, Any]) -> MoEConfig:
     """The MoE layers' config, from the content of a model's config.json."""
     family = family_of(settings)
     for key, accepted in (_COMMON_FIXED | family.fixed).items():
-        if settings.get(key) is not None and settings[key] not in accepted:
-            raise ValueError(f"{key} must be {' or '.join(map(repr, accepted))}, not {settings[key]!r}")
-    values = dict(family.defaults)
+        if settings.get(key) is not None:
+            check_choice(key, settings[key], accepted)
+    values, spelling = dict(family.defaults), {}
     for name, keys in (_COMMON_KEYS | family.keys).items():
-        if found := [settings[key] for key in keys if settings.get(key) is not None]:
-            values[name] = found[0]
+        found = {key: settings[key] for key in keys if settings.get(key) is not None}
+        if found:
+            spelling[name], values[name] = next(iter(found.items()))
+            if any(value != values[name] for value in found.values()):
+                raise ValueError(f"these keys mean the same, so they must agree: {found}")
         elif name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):
             raise ValueError(f"{keys[0]} is missing")
-    shared_experts = values.pop("shared_experts", 0)
-    return MoEConfig(**values, shared_intermediate_size=shared_experts and shared_experts * values["intermediate_size"])
+    try:
+        shared_experts = values.pop("shared_experts", 0)
+        check_int("shared_experts", shared_experts, 0)
+        config = MoEConfig(**values)
+        return replace(config, shared_intermediate_size=shared_experts * config.intermediate_size)
+    except (TypeError, ValueError) as error:  # Name the user's key, not our field.
+        raise ValueError(re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), str(error))) from error
+
+
+def uses_bias(settings: dict[str, Any]) -> bool:
+    used = settings.get("moe_use_aux_free")
+    check_choice("moe_use_aux_free", used, (True, False, None))
+    return used is not False and family_of(settings).bias is not None

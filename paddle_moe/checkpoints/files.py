@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,55 +17,109 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+CONFIG, INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
+# What travels with the weights: the tokenizer, the generation settings, the licence and the model's own code.
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 
 
 class CheckpointFiles:
-    """Opens, and downloads, a shard only when one of its tensors is read."""
+    """Opens, and downloads, a shard only when one of its tensors is read.
+
+    Attributes:
+        source: The folder or the hub id.
+        settings: The content of config.json.
+    """
+
+    in_out = False
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source must be a folder or a model id on the hub, not {type(source).__name__}")
         self.source = os.path.expanduser(source)
+        if os.path.isfile(self.source):
+            raise NotADirectoryError(f"{self.source} is a file: give the folder that holds {CONFIG} and the weights")
+        self._is_local = os.path.isdir(self.source)
+        self._revision: str | None = None
         self._shards: dict[str, Any] = {}
-        self.config = self._read_json(self._require("config.json"))
+        self._views: dict[str, paddle.Tensor] = {}
+        path = self._require(CONFIG)
+        self.settings = _read_json(path)
+        if not self._is_local:  # The other files must be of the same commit, after which the cache names its folder.
+            self._revision = path.parent.name
+
+    @property
+    def names(self) -> Collection[str]:
+        """Of all tensors."""
+        return self._shard_of.keys()
+
+    def where(self, name: str | None = None) -> str:
+        """The file of a tensor, or of the settings, for an error message."""
+        return f"{self.source}/{CONFIG if name is None else self._shard_of[name]}"
+
+    def read(self, name: str) -> paddle.Tensor:
+        """A tensor on the CPU. It is a view of the file, so only the parts that are used get read."""
+        if name not in self._views:  # Paddle aborts when it frees a second view that safetensors made at one address.
+            self._views[name] = self._view(name)
+        return self._views[name]
+
+    def release(self) -> None:
+        """Unmap the files once their views are gone, so that what was read no longer counts as our memory."""
+        self._shards, self._views = {}, {}
+
+    def _view(self, name: str) -> paddle.Tensor:
+        shard = self._open(self._shard_of[name])
+        try:
+            return shard.get_tensor(name)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self.where(name)} has no tensor {name}, though {INDEX} says so") from error
+        except AttributeError as error:
+            dtype = shard.get_slice(name).get_dtype()
+            raise ValueError(f"{self.where(name)}: {name} is {dtype}, a type that Paddle lacks") from error
+
+    def companions(self) -> list[Path]:
+        """The small files beside the weights, other than the config and indices."""
+        folder = Path(self.source)
+        if not self._is_local:
+            options: dict[str, Any] = {"allow_patterns": _COMPANIONS, "ignore_patterns": "*/*"}
+            folder = Path(huggingface_hub.snapshot_download(self.source, revision=self._revision, **options))
+        paths = {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}
+        return sorted(path for path in paths if path.name != CONFIG and not path.name.endswith(".index.json"))
 
     @functools.cached_property
     def _shard_of(self) -> dict[str, str]:
-        if index := self._find(_INDEX):
-            return self._read_json(index).get("weight_map", {})
-        return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._shard_of
-
-    def read(self, name: str, shape: list[int] | None = None) -> paddle.Tensor:
-        """A tensor of `shape` on the CPU. It is a view of the file, so only the parts that are used get read."""
-        if name not in self:
-            raise ValueError(f"{self.source} has no tensor {name}")
-        shard = self._shard_of[name]
-        if name not in self._open(shard).keys():  # noqa: SIM118 (not a dict)
-            raise ValueError(f"{self.source}/{shard} has no tensor {name}, though {_INDEX} says so")
-        stored = self._open(shard).get_slice(name)
-        if shape is not None and stored.get_shape() != shape:
-            raise ValueError(
-                f"{self.source}/{shard}: {name} has shape {stored.get_shape()}, but config.json implies {shape}"
+        # As in `transformers`, which leaves a stale index behind when it saves one file over shards.
+        if self._find(_SINGLE):
+            return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
+        index = self._find(INDEX)
+        if not index:
+            raise FileNotFoundError(
+                f"{self.source} has no {_SINGLE} or {INDEX}. Pickled weights (.bin, .pdparams) are never read: "
+                "save the model as safetensors."
             )
-        return self._open(shard).get_tensor(name)
+        shard_of = _read_json(index).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise ValueError(f"{index} must have a weight_map from tensor names to file names")
+        if outside := [shard for shard in set(shard_of.values()) if os.path.isabs(shard) or ".." in Path(shard).parts]:
+            raise ValueError(f"{index} names {outside[0]}, which is outside the checkpoint")
+        return shard_of
 
     def _find(self, name: str) -> Path | None:
-        if os.path.isdir(self.source):
+        if self._is_local:
             path = Path(self.source, name)
             return path if path.is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.source, name))
+            return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{self.source} is neither a folder nor a model that the hub lets you read"
             ) from error
         except EntryNotFoundError as error:
-            # Offline, the index of a cached single-file model is missing in the same way as an uncached file.
-            if isinstance(error, LocalEntryNotFoundError) and name != _INDEX:
-                raise
+            # Offline, a file that the model lacks is missing in the same way as one that is not cached.
+            if isinstance(error, LocalEntryNotFoundError) and name != _SINGLE:
+                raise FileNotFoundError(
+                    f"{self.source} is not a folder, and its {name} is neither cached nor to be had from the hub"
+                ) from error
             return None
 
     def _require(self, name: str) -> Path:
@@ -81,15 +136,15 @@ class CheckpointFiles:
                 raise _unreadable(path, f"is truncated or not a safetensors file ({error})") from error
         return self._shards[shard]
 
-    @staticmethod
-    def _read_json(path: Path) -> dict[str, Any]:
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise _unreadable(path, f"is not valid JSON ({error})") from error
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
-        return content
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise _unreadable(path, f"is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
 
 
 def _unreadable(path: Path, cause: str) -> ValueError:

@@ -1,55 +1,85 @@
 """One MoE layer of a checkpoint, read an expert at a time."""
 
+import contextlib
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import paddle
 
-from paddle_moe.checkpoints.families import config_of, family_of
+from paddle_moe import extension
+from paddle_moe.checkpoints.block import DOWN, GATE, UP, Block, Weights, find_blocks
+from paddle_moe.checkpoints.encodings import FLOATS, fp8_format_of
+from paddle_moe.checkpoints.families import config_of, family_of, uses_bias
 from paddle_moe.checkpoints.files import CheckpointFiles
-from paddle_moe.checks import FLOAT_TYPES, check_int, check_tensor
-from paddle_moe.formats import CODE_TYPES, FORMATS, Experts, WeightFormat
-from paddle_moe.reference.fp8 import BLOCK, num_blocks
+from paddle_moe.checks import check_int
+from paddle_moe.formats import FORMATS, Experts, WeightFormat
+from paddle_moe.reference.fp8 import BLOCK
+
+# A stored format, and another that takes its tensors as they are.
+_COMPATIBLE = {("fp8_ue8m0", "fp8"), ("nvfp4", "nvfp4_w4a4")}
+
+# How often the files are unmapped as a layer is read. Each time costs the parsing of their headers.
+_RELEASES = 8
 
 
-def _stored_format(settings: dict[str, Any]) -> str:
-    quantization = settings.get("quantization_config")
-    if not quantization:
-        return "bf16"
-    if isinstance(quantization, dict):
-        method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-        if method == "fp8" and block == [BLOCK, BLOCK]:
-            return "fp8"
-    raise ValueError(f"quantization_config must be absent, or FP8 in blocks of {BLOCK} x {BLOCK}, not {quantization}")
+@contextlib.contextmanager
+def _blaming_settings(weights: Weights) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{weights.where()}: {error}") from error
 
 
 class StoredLayer:
-    """Its tensors come back on the default device.
+    """Its tensors come back on `device`, or on the default one. Experts go by their index, the shared one by None.
 
     Attributes:
         config: The layer's `MoEConfig`.
-        weight_format: The format that keeps the stored weights as they are.
+        block: Its tensors as they are stored.
     """
 
-    def __init__(self, files: CheckpointFiles, index: int) -> None:
-        try:
-            self._family, self.config = family_of(files.config), config_of(files.config)
-            self.weight_format = _stored_format(files.config)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{files.source}/config.json: {error}") from error
-        self._files, self._device = files, paddle.get_device()
-        self._prefix = f"model.layers.{index}.{self._family.block}."
-        if self._prefix + self._family.router not in files:
+    def __init__(self, weights: Weights, prefix: str, device: paddle.base.core.Place | None = None) -> None:
+        with _blaming_settings(weights):
+            self.config, self._uses_bias = config_of(weights.settings), uses_bias(weights.settings)
+            fp8_format = fp8_format_of(weights.settings)
+        self.block = Block(weights, prefix, family_of(weights.settings), self.config)
+        self._formats = {
+            expert: fp8_format if encoding.weight_format == "fp8" else encoding.weight_format
+            for expert, encoding in self.block.encodings.items()
+        }
+        self._weights = weights
+        self._name, self._device = f"{weights.source}: {prefix}".rstrip(":. "), device or paddle.get_device()
+
+    @property
+    def weight_format(self) -> str:
+        """The format that keeps the stored weights as they are, and suits the device."""
+        first, *others = sorted(set(self._formats.values()))
+        if others:
             raise ValueError(
-                f"{files.source} has no {self._prefix + self._family.router}: layer {index} is dense or does not exist"
+                f"{self._name} has experts in {first} and in {' and '.join(others)}, but a layer has one format. "
+                'Pass weight_format: "bf16" loses least.'
             )
+        if self._is_calibrated() and extension.capability(paddle.empty([1], "uint8", device=self._device)) == 100:
+            return "nvfp4_w4a4"
+        return first
 
     def router(self) -> paddle.Tensor:
-        return self._floats(self._family.router, [self.config.num_experts, self.config.hidden_size]).to(self._device)
+        return self._on_device(self.block.router())
 
     def selection_bias(self) -> paddle.Tensor | None:
-        return self._floats(self._family.bias).to(self._device) if self._family.bias else None
+        return self._on_device(self.block.bias()) if self._uses_bias else None
+
+    def activation_scales(self) -> paddle.Tensor:
+        """amax / 2688 of each expert's input and SwiGLU output, as [experts, 2]. The shared expert counts as one."""
+        if not self._is_calibrated():
+            raise ValueError(f'{self._name} has no activation scales, which "nvfp4_w4a4" needs. "nvfp4" needs none.')
+        rows = []
+        for expert, encoding in self.block.encodings.items():
+            assert encoding.input_scale
+            gate, up, down = (self.block.read(expert, at, encoding.input_scale).item() for at in (GATE, UP, DOWN))
+            rows.append([max(gate, up), down])
+        return paddle.to_tensor(rows, "float32", self._device)
 
     def routed(self, weight_format: WeightFormat, experts: range | None = None, width: range | None = None) -> Experts:
         """The routed experts in `weight_format`, or some of them, or a part of each. Nothing else is read.
@@ -65,66 +95,50 @@ class StoredLayer:
         """The shared expert, or a part of its width, as a stack of one."""
         return self._collect(weight_format, [None], _part("width", width, self.config.shared_intermediate_size, BLOCK))
 
-    def float_expert(self, index: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The float32 gate-up and down matrices of a routed expert, or for None of the shared one."""
-        tensors = self._expert(index, range(self._width(index)))
-        if self.weight_format == "bf16":
-            return tensors[0][0].astype("float32"), tensors[1][0].astype("float32")
-        return FORMATS[self.weight_format].dequantize(tensors, 0)
+    def float_expert(self, expert: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """An expert's float32 gate-up and down matrices."""
+        return FORMATS[self._formats[expert]].dequantize(self.stored_expert(expert), 0)
 
-    def _width(self, index: int | None) -> int:
-        return self.config.shared_intermediate_size if index is None else self.config.intermediate_size
+    def stored_expert(self, expert: int | None, width: range | None = None) -> Experts:
+        """An expert in the format that it is stored in, as a stack of one. Floats keep their dtypes."""
+        gate_up, down = [], []
+        for part in self.block.encodings[expert].parts:
+            halves = [self.block.read(expert, projection, part, width).contiguous() for projection in (GATE, UP)]
+            gate_up.append(paddle.concat(halves))
+            down.append(self.block.read(expert, DOWN, part, width))
+        tensors = tuple(self._on_device(tensor).unsqueeze(0) for tensor in gate_up + down)
+        if self._formats[expert] == "fp8_ue8m0" and not all(map(_are_powers_of_two, tensors[1::2])):
+            raise ValueError(f"{self._name} has scales that are not powers of two, though scale_fmt is ue8m0")
+        return tensors
 
-    def _expert(self, index: int | None, width: range) -> Experts:
-        """One expert in the stored format."""
-        if index is not None and self._prefix + self._family.stacked[0] in self._files:
-            gate, up, down = self._stacked_expert(index)
-        else:
-            gate, up, down = self._mlp("shared_experts" if index is None else f"experts.{index}", self._width(index))
-        cuts = [slice(width.start, width.stop), slice(width.start // BLOCK, num_blocks(width.stop))]
-        tensors = [paddle.concat([a[cut], b[cut]]) for a, b, cut in zip(gate, up, cuts, strict=False)]
-        tensors += [tensor[:, cut].contiguous() for tensor, cut in zip(down, cuts, strict=False)]
-        return tuple(tensor.unsqueeze(0).to(self._device) for tensor in tensors)
+    def _is_calibrated(self) -> bool:
+        scales = ((expert, encoding.input_scale) for expert, encoding in self.block.encodings.items())
+        return all(scale and self.block.has(expert, scale) for expert, scale in scales)
 
-    def _collect(self, weight_format: WeightFormat, indices: Sequence[int | None], width: range) -> Experts:
-        specs = weight_format.specs(len(indices), self.config.hidden_size, len(width))
-        stacks = tuple(paddle.empty(*spec) for spec in specs)
-        for position, index in enumerate(indices):
-            tensors = self._expert(index, width)
-            if self.weight_format != weight_format.name:
-                tensors = weight_format.quantize(*tensors)
-            for stack, tensor in zip(stacks, tensors, strict=True):
+    def _on_device(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        return tensor.contiguous().to(self._device)
+
+    def _collect(self, weight_format: WeightFormat, experts: Sequence[int | None], width: range) -> Experts:
+        specs = weight_format.specs(len(experts), self.config.hidden_size, len(width))
+        stacks = tuple(paddle.empty(*spec, device=self._device) for spec in specs)
+        for position, expert in enumerate(experts):
+            for stack, tensor in zip(stacks, self._converted(expert, width, weight_format), strict=True):
                 stack[position : position + 1] = tensor
+            if position % -(-len(experts) // _RELEASES) == 0:
+                self._weights.release()
         return stacks
 
-    def _floats(self, name: str, shape: list[int] | None = None) -> paddle.Tensor:
-        tensor = self._files.read(self._prefix + name, shape)
-        check_tensor(f"{self._files.source}: {self._prefix}{name}", tensor, FLOAT_TYPES)
-        return tensor
+    def _converted(self, expert: int | None, width: range, weight_format: WeightFormat) -> Experts:
+        stored, tensors = self._formats[expert], self.stored_expert(expert, width)
+        if self.block.encodings[expert] is FLOATS:
+            return weight_format.quantize(*tensors)
+        if stored == weight_format.name or (stored, weight_format.name) in _COMPATIBLE:
+            return tensors
+        return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in FORMATS[stored].dequantize(tensors, 0)))
 
-    def _stacked_expert(self, index: int) -> list[Experts]:
-        count, hidden, width = self.config.num_experts, self.config.hidden_size, self.config.intermediate_size
-        gate_up, down = self._family.stacked
-        if self.weight_format != "bf16":
-            raise ValueError(f"{self._files.source}: quantised experts must be stored one by one, not in {gate_up}")
-        both = self._floats(gate_up, [count, 2 * width, hidden])[index]
-        return [(both[:width],), (both[width:],), (self._floats(down, [count, hidden, width])[index],)]
 
-    def _mlp(self, name: str, width: int) -> list[Experts]:
-        hidden = self.config.hidden_size
-        shapes = [width, hidden], [width, hidden], [hidden, width]
-        return [
-            self._projection(f"{name}.{projection}", shape)
-            for projection, shape in zip(self._family.projections, shapes, strict=True)
-        ]
-
-    def _projection(self, name: str, shape: list[int]) -> Experts:
-        if self.weight_format == "bf16":
-            return (self._floats(f"{name}.weight", shape),)
-        codes = self._files.read(f"{self._prefix}{name}.weight", shape)
-        check_tensor(f"{self._files.source}: {self._prefix}{name}.weight", codes, CODE_TYPES)
-        scales = self._floats(f"{name}.weight_scale_inv", [num_blocks(size) for size in shape])
-        return codes.view("uint8"), scales.astype("float32")
+def _are_powers_of_two(scales: paddle.Tensor) -> bool:
+    return bool((np.frexp(scales.numpy())[0] == 0.5).all())
 
 
 def _part(name: str, part: range | None, size: int, multiple: int) -> range:
@@ -137,6 +151,23 @@ def _part(name: str, part: range | None, size: int, multiple: int) -> range:
     return part
 
 
+def moe_blocks(files: CheckpointFiles) -> dict[int, str]:
+    """The index of each MoE layer, and the prefix of its block's tensors."""
+    with _blaming_settings(files):
+        family = family_of(files.settings)
+        fp8_format_of(files.settings)  # before any shard is downloaded
+    if blocks := find_blocks(files, family):
+        return blocks
+    raise ValueError(
+        f"{files.source} has no MoE layer: no tensor is named model.layers.N.{family.block}.{family.router}"
+    )
+
+
 def open_layer(source: str | os.PathLike[str], index: int) -> StoredLayer:
     check_int("layer", index, 0)
-    return StoredLayer(CheckpointFiles(source), index)
+    files = CheckpointFiles(source)
+    blocks = moe_blocks(files)
+    if index not in blocks:
+        layers = ", ".join(map(str, blocks))
+        raise ValueError(f"{files.source}: layer {index} is dense or does not exist. The MoE layers are {layers}.")
+    return StoredLayer(files, blocks[index])

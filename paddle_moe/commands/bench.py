@@ -49,7 +49,7 @@ def _random_layer(config: MoEConfig) -> FusedMoE:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = config_of(CheckpointFiles(args.model).config) if args.model else MoEConfig(*args.shape)
+    config = config_of(CheckpointFiles(args.model).settings) if args.model else MoEConfig(*args.shape)
     for tokens in args.tokens:
         check_int("--tokens", tokens, 1)
     anchor = paddle.empty([1], "uint8")

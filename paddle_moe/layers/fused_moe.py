@@ -144,16 +144,19 @@ class FusedMoE(QuantizedLayer):
         if weight_format is not None:
             check_choice("weight_format", weight_format, FORMATS)
         stored = checkpoints.open_layer(source, layer)
-        weight_format = weight_format or stored.weight_format
-        if weight_format not in FORMATS:
-            raise ValueError(f'{source} holds unquantised weights. Pass weight_format="fp8" to quantise them.')
-        config, names = stored.config, FORMATS[weight_format].names
-        state = dict(zip(names, stored.routed(FORMATS[weight_format]), strict=True))
-        if config.shared_intermediate_size:
-            shared = stored.shared(FORMATS[weight_format])
-            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(names, shared, strict=True))
-        state |= _router_state(config, stored.router(), stored.selection_bias(), state[names[0]])
-        return cls(config, weight_format, backend, _state=state)
+        return cls._from_stored(stored, weight_format or stored.weight_format, backend)
+
+    @classmethod
+    def _from_stored(cls, stored: checkpoints.StoredLayer, weight_format: str, backend: str) -> "FusedMoE":
+        kind, router = FORMATS[weight_format], stored.router()
+        state = _router_state(stored.config, router, stored.selection_bias(), router)
+        state |= _activation_state(weight_format, stored.activation_scales() if kind.calibrated else None, router)
+        state.update(zip(kind.names, stored.routed(kind), strict=True))
+        if stored.config.shared_intermediate_size:
+            state.update(
+                (_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, stored.shared(kind), strict=True)
+            )
+        return cls(stored.config, weight_format, backend, _state=state)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         """The layer's output for `x` [..., hidden] in bf16, fp16 or float32, with the same shape and dtype."""

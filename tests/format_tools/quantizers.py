@@ -1,0 +1,157 @@
+"""Runs in the `quantizers` environment: `quantizers.py write|read FOLDER...`.
+
+`write` quantises each folder's model with every tool, into FOLDER/<tool>. `read` loads what we wrote. Both leave the
+tool's own idea of layer 1's experts in `experts.npz`.
+"""
+
+import copy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import load_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+PROJECTIONS = [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
+
+
+def load(folder, **options):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model.eval().requires_grad_(False)
+
+
+def block_of(layer):
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def load_as_on_a_gpu(folder, **options):
+    """Keeps FP8 weights in FP8. Only the products need a GPU."""
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return load(folder, **options)
+
+
+def save_fp8_experts(model, folder):
+    experts = block_of(model.model.layers[1]).experts
+
+    def values(name):
+        scales = getattr(experts, f"{name}_scale_inv").float()
+        return getattr(experts, name).float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+
+    np.savez(folder / "experts.npz", gate_up=values("gate_up_proj"), down=values("down_proj"))
+
+
+def save_experts(folder, dequantize):
+    """`dequantize` takes the tensors of one matrix, by their last names."""
+    matrices = {}
+    for path in folder.glob("*.safetensors"):
+        for name, value in load_file(path).items():
+            if ".layers.1." in name and ".experts." in name:
+                expert, projection, part = name.split(".")[-3:]
+                position = next(at for at, names in enumerate(PROJECTIONS) if projection in names)
+                matrices.setdefault((position, int(expert)), {})[part] = value
+    values = torch.stack([dequantize(matrices[key]).float().flatten() for key in sorted(matrices)])
+    hidden = transformers.AutoConfig.from_pretrained(folder).hidden_size
+    gate, up, down = values.chunk(3)
+    gate_up = torch.cat([gate, up], 1).unflatten(1, (-1, hidden))
+    np.savez(folder / "experts.npz", gate_up=gate_up, down=down.unflatten(1, (hidden, -1)))
+
+
+def save_compressed_experts(folder):
+    config = QuantizationConfig.model_validate(transformers.AutoConfig.from_pretrained(folder).quantization_config)
+    compressor, scheme = BaseCompressor.get_value_from_registry(config.format), config.config_groups["group_0"]
+    save_experts(folder, lambda parts: compressor.decompress(parts, scheme)["weight"])
+
+
+def write_with_transformers(source, folder):
+    model = load_as_on_a_gpu(source, quantization_config=transformers.FineGrainedFP8Config())
+    model.save_pretrained(folder)
+    save_fp8_experts(model, folder)
+
+
+def write_with_modelopt(source, folder):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def dequantize(parts):
+        shape = torch.Size([parts["weight"].shape[0], 2 * parts["weight"].shape[1]])
+        scales = {"scale": parts["weight_scale"], "double_scale": parts["weight_scale_2"], "block_sizes": {-1: 16}}
+        return NVFP4QTensor(shape, torch.float32, parts["weight"]).dequantize(**scales)
+
+    model = load(source, dtype=torch.bfloat16)
+    mtq.quantize(model, copy.deepcopy(mtq.NVFP4_DEFAULT_CFG), lambda model: model(torch.randint(32, (4, 32))))
+    export_hf_checkpoint(model, export_dir=folder)
+    save_experts(folder, dequantize)
+
+
+def as_linears(experts):
+    """compressed-tensors skips experts that are stacked."""
+
+    def linear(weight):
+        layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, dtype=weight.dtype)
+        layer.weight.data = weight.clone()
+        return layer
+
+    return torch.nn.ModuleList(
+        torch.nn.ModuleDict(
+            {"gate_proj": linear(both.chunk(2)[0]), "up_proj": linear(both.chunk(2)[1]), "down_proj": linear(down)}
+        )
+        for both, down in zip(experts.gate_up_proj, experts.down_proj, strict=True)
+    )
+
+
+def calibrate(linear):
+    """The library leaves the measuring of ranges to its caller. Every matrix gets an input scale of its own."""
+    arguments, weight, global_scale = linear.quantization_scheme.weights, linear.weight.float(), None
+    if hasattr(linear, "weight_global_scale"):
+        global_scale = linear.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+        linear.input_global_scale.data = generate_gparam(torch.tensor(0.0), 1 + 9 * torch.rand([]))
+        cells = weight.unflatten(1, (-1, 16))
+    else:
+        cells = weight.unfold(0, 128, 128).unfold(1, 128, 128).flatten(2)
+    scales, _ = calculate_qparams(cells.amin(2), cells.amax(2), arguments, global_scale)
+    linear.weight_scale.data.copy_(scales)
+
+
+def write_with_compressed_tensors(source, folder, preset):
+    model = load(source, dtype=torch.bfloat16)
+    for block in map(block_of, model.model.layers):
+        if hasattr(block, "experts"):
+            block.experts = as_linears(block.experts)
+    apply_quantization_config(model, QuantizationConfig(config_groups={preset: [r"re:.*experts\..*proj$"]}))
+    for module in model.modules():
+        if hasattr(module, "quantization_scheme"):
+            calibrate(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, save_original_format=False)
+    compressor.update_config(folder)
+    save_compressed_experts(folder)
+
+
+def write(source):
+    write_with_transformers(source, source / "transformers")
+    write_with_modelopt(source, source / "modelopt")
+    if source.name != "mixtral":  # whose projections `as_linears` would misname
+        write_with_compressed_tensors(source, source / "compressed-nvfp4", "NVFP4")
+        write_with_compressed_tensors(source, source / "compressed-fp8", "FP8_BLOCK")
+
+
+def read(folder):
+    if transformers.AutoConfig.from_pretrained(folder).quantization_config["quant_method"] == "fp8":
+        save_fp8_experts(load_as_on_a_gpu(folder), folder)
+    else:
+        save_compressed_experts(folder)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for name in sys.argv[2:]:
+        {"write": write, "read": read}[sys.argv[1]](Path(name))

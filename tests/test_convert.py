@@ -1,0 +1,46 @@
+"""`convert`, and the checkpoints that PaddleFormers writes."""
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from checkpoint_cases import make_model, read_tensors, run_tool
+from moe_cases import assert_same_bits
+
+from paddle_moe import FusedMoE, convert
+
+
+@pytest.fixture(scope="module")
+def ernie(tmp_path_factory):
+    """A model that `transformers` saved, after PaddleFormers has been through format_tools/check_convert.py."""
+    folder, model, ids = tmp_path_factory.mktemp("ernie"), make_model("ernie4_5_moe"), torch.randint(1, 32, (2, 24))
+    model.save_pretrained(folder)
+    np.savez(folder / "logits.npz", ids=ids.numpy(), logits=model(ids).logits.numpy())
+    options = ["-q", "--tb=short", "--show-capture=no", "--disable-warnings", "--noconftest", "-p", "no:cacheprovider"]
+    variables = {"ERNIE": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run_tool("paddleformers", "-m", "pytest", *options, "check_convert.py", **variables)
+    return folder
+
+
+@pytest.mark.parametrize(("layout", "down_shape"), [("paddle", (144, 128)), ("mixed", (128, 144))])
+def test_paddleformers_converts_its_models_and_writes_checkpoints_that_load(ernie, layout, down_shape):
+    tensors = read_tensors(ernie / layout)
+    assert tensors["model.layers.1.mlp.experts.0.up_gate_proj.weight"].shape == (128, 288)
+    assert tensors["model.layers.1.mlp.experts.0.down_proj.weight"].shape == down_shape
+    layer, expected = FusedMoE.from_pretrained(ernie / layout, 1), FusedMoE.from_pretrained(ernie, 1)
+    assert layer.config == expected.config
+    for name, value in expected.state_dict().items():
+        assert_same_bits(layer.state_dict()[name], value)
+
+
+def test_other_models_are_refused():
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="nothing to convert: Sequential holds no Ernie4_5_MoeSparseMoeBlock or"):
+        convert(model)
+    with pytest.raises(ValueError, match=r"weight_format must be .*, not 'nvfp4_w4a4'"):
+        convert(model, "nvfp4_w4a4")
+    with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer, not Linear"):
+        convert(torch.nn.Linear(4, 4))
+    model.is_fleet = True
+    with pytest.raises(ValueError, match="Sequential is a PaddleFleet model"):
+        convert(model)
