@@ -95,9 +95,9 @@ class StoredLayer:
         """The shared expert, or a part of its width, as a stack of one."""
         return self._collect(weight_format, [None], _part("width", width, self.config.shared_intermediate_size, BLOCK))
 
-    def float_expert(self, expert: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def float_expert(self, index: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
         """An expert's float32 gate-up and down matrices."""
-        return FORMATS[self._formats[expert]].dequantize(self.stored_expert(expert), 0)
+        return FORMATS[self._formats[index]].dequantize(self.stored_expert(index), 0)
 
     def stored_expert(self, expert: int | None, width: range | None = None) -> Experts:
         """An expert in the format that it is stored in, as a stack of one. Floats keep their dtypes."""
