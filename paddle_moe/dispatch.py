@@ -1,6 +1,5 @@
 """Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +41,7 @@ def without_backward(function: Callable[..., Any], *args: Any) -> Any:
     if paddle.is_grad_enabled():
         tracked = [arg for arg in args if isinstance(arg, paddle.Tensor) and not arg.stop_gradient]
         if tracked:
-            return _NoBackward.apply(functools.partial(function, *args), *tracked)
+            return _NoBackward.apply(lambda: function(*args), *tracked)
     return function(*args)
 
 

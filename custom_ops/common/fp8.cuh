@@ -44,13 +44,32 @@ __device__ __forceinline__ float Divide(float numerator, float divisor, float re
 }
 
 // A float32 scale: amax / 448, with codes (x * 448) / amax.
+//
+// 448 / amax is held as a sum of two floats, right to 44 bits. A quotient of 16-bit values is never that close to the
+// middle of two floats, so it rounds as the division does. `low` is positive, which keeps the sign of a zero.
 struct FloatScale {
-  float amax, reciprocal;
+  float amax, reciprocal, high, low;
   __device__ explicit FloatScale(float block_amax) : amax(block_amax) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(amax));
+    high = reciprocal * (kFp8Max * (1.0f - 0x1p-21f));
+    low = fmaf(-high, amax, kFp8Max) * reciprocal;
   }
   __device__ float value() const { return Divide(amax, kFp8Max, 1.0f / kFp8Max); }
-  __device__ float Apply(float x) const { return Divide(x * kFp8Max, amax, reciprocal); }
+  __device__ float Apply(float x) const { return fmaf(x, high, x * low); }
+};
+
+// Up to here FloatScale equals IEEE division; beyond it `low` loses bits.
+constexpr float kLargestFastAmax = 0x1p100f;
+
+// A ue8m0 scale: the least power of two that is at least amax / 448 and 1e-10, with codes x / scale.
+struct PowerOfTwoScale {
+  uint32_t exponent;  // biased, as it is stored
+  __device__ explicit PowerOfTwoScale(float block_amax) {
+    // 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
+    exponent = max(((__float_as_uint(block_amax) + 0x1fffffu) >> 23) - 8, 94u);
+  }
+  __device__ float value() const { return __uint_as_float(exponent << 23); }
+  __device__ float Apply(float x) const { return x * __uint_as_float((254 - exponent) << 23); }
 };
 
 template <int kCount>

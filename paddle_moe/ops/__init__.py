@@ -7,6 +7,16 @@ from paddle_moe.ops.attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from paddle_moe.ops.permute import count_tokens_per_expert_func, ep_moe_expert_combine, ep_moe_expert_dispatch_fp8
+from paddle_moe.ops.quant import (
+    fused_mask_swiglu_fp8_quant,
+    fused_swiglu_fp8_quant,
+    group_swiglu_with_masked,
+    masked_per_token_quant,
+    per_token_quant,
+    per_token_quant_padding,
+)
+from paddle_moe.ops.routing import get_moe_scores, moe_topk_select, noaux_tc
 from paddle_moe.ops.sampling import (
     min_p_sampling,
     rejection_top_p_sampling,
@@ -17,11 +27,23 @@ from paddle_moe.ops.sampling import (
 
 __all__ = [
     "cache_kv_with_rope",
+    "count_tokens_per_expert_func",
+    "ep_moe_expert_combine",
+    "ep_moe_expert_dispatch_fp8",
     "flash_attention",
     "flash_attn_unpadded",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_mask_swiglu_fp8_quant",
+    "fused_swiglu_fp8_quant",
+    "get_moe_scores",
+    "group_swiglu_with_masked",
+    "masked_per_token_quant",
     "min_p_sampling",
+    "moe_topk_select",
+    "noaux_tc",
+    "per_token_quant",
+    "per_token_quant_padding",
     "rejection_top_p_sampling",
     "sample_from_logits",
     "top_k_renorm_probs",

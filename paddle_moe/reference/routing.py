@@ -75,7 +75,7 @@ def route(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The int64 ids and float32 weights, each [tokens, top_k], for float32 `logits` [tokens, experts]."""
     if scoring == "softmax":
-        # `F.softmax` on the CPU floors its exponents at -64.
+        # Paddle's own softmax floors its exponents at -64 on the CPU.
         powers = paddle.exp(logits - logits.max(axis=-1, keepdim=True))
         scores = powers / powers.sum(axis=-1, keepdim=True)
     else:
@@ -83,3 +83,29 @@ def route(
     groups = (num_groups, top_groups) if num_groups > 1 else None
     merits = scores if bias is None else scores + bias
     return _choose(scores, merits, top_k, scoring, renormalize, groups, scaling_factor)
+
+
+def softmax_topk(
+    logits: paddle.Tensor, bias: paddle.Tensor | None, top_k: int, renormalize: bool
+) -> list[paddle.Tensor]:
+    return list(route(logits.flatten(0, -2), bias, top_k, "softmax", renormalize, 1, 1, 1.0))
+
+
+def grouped_topk(
+    first: paddle.Tensor,
+    second: paddle.Tensor,
+    from_logits: bool,
+    num_groups: int,
+    top_groups: int,
+    top_k: int,
+    renormalize: bool,
+    scaling_factor: float,
+) -> list[paddle.Tensor]:
+    """Dense weights, weights and ids, from logits and a bias or else from scores and merits."""
+    scores = F.sigmoid(first) if from_logits else first
+    merits = scores + second if from_logits else second
+    ids, weights = _choose(scores, merits, top_k, "sigmoid", renormalize, (num_groups, top_groups), scaling_factor)
+    dense = paddle.zeros_like(scores)
+    if scores.shape[0] != 0:
+        dense = paddle.put_along_axis(dense, ids, weights, axis=1, broadcast=False)
+    return [dense, weights, ids]

@@ -1,0 +1,97 @@
+"""Choosing each token's experts and their weights. Choices come best first, and ties go to the lower id."""
+
+import paddle
+from paddle.jit.marker import unified
+
+from paddle_moe import dispatch
+from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_int, check_tensor
+from paddle_moe.reference import routing as reference
+
+_FLOAT32 = (paddle.float32,)
+_MAX_GROUPS = 32
+
+
+def _check_bias(name: str, bias: paddle.Tensor, num_experts: int, logits: paddle.Tensor) -> None:
+    shape = check_tensor(name, bias, _FLOAT32, beside=logits)
+    if tuple(shape) not in ((num_experts,), (1, num_experts)):
+        raise ValueError(f"{name} must have shape [{num_experts}] or [1, {num_experts}], not {list(shape)}")
+
+
+def _check_groups(num_experts: int, n_group: int, topk_group: int, top_k_name: str, top_k: int) -> None:
+    check_int("the number of experts", num_experts, 2, MAX_EXPERTS)
+    check_int("n_group", n_group, 1, min(_MAX_GROUPS, num_experts // 2))
+    if num_experts % n_group:
+        raise ValueError(f"n_group must divide the {num_experts} experts, but is {n_group}")
+    check_int("topk_group", topk_group, 1, n_group)
+    check_int(top_k_name, top_k, 1, min(MAX_TOP_K, num_experts // n_group * topk_group))
+
+
+@unified
+def moe_topk_select(
+    gating_logits: paddle.Tensor,
+    bias: paddle.Tensor | None,
+    moe_topk: int,
+    apply_norm_weight: bool,
+    enable_softmax_top_k_fused: bool = False,
+) -> list[paddle.Tensor]:
+    """The best `moe_topk` experts by softmax(`gating_logits`) + `bias`; logits are float32 [T, E] or [B, L, E].
+
+    Returns int64 ids and float32 weights, each [T, moe_topk]. The weights leave out the bias, and sum to 1 with
+    `apply_norm_weight`. The last argument changes nothing.
+    """
+    shape = check_tensor("gating_logits", gating_logits, _FLOAT32)
+    if len(shape) not in (2, 3):
+        raise ValueError(
+            f"gating_logits must have shape [tokens, experts] or [batch, length, experts], not {list(shape)}"
+        )
+    num_experts = shape[-1]
+    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
+    check_int("moe_topk", moe_topk, 1, min(MAX_TOP_K, num_experts))
+    if bias is not None:
+        _check_bias("bias", bias, num_experts, gating_logits)
+    return dispatch.run("softmax_topk", reference.softmax_topk, gating_logits, bias, moe_topk, bool(apply_norm_weight))
+
+
+@unified
+def noaux_tc(
+    scores: paddle.Tensor,
+    scores_with_bias: paddle.Tensor,
+    n_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool | float = True,
+    routed_scaling_factor: float | None = None,
+) -> list[paddle.Tensor]:
+    """DeepSeek's routing: the best `topk` experts of the best `topk_group` groups; inputs are float32 [T, E].
+
+    `scores_with_bias` ranks experts, and a group ranks by the sum of its best two. Weights come from `scores`.
+    Returns the weights spread over [T, E], the weights [T, topk] and the int64 ids [T, topk].
+    """
+    if routed_scaling_factor is None:
+        if isinstance(renormalize, bool):
+            raise TypeError("noaux_tc needs routed_scaling_factor")
+        renormalize, routed_scaling_factor = True, renormalize  # The oldest callers pass six arguments.
+    shape = check_tensor("scores", scores, _FLOAT32, ("tokens", "experts"))
+    check_tensor("scores_with_bias", scores_with_bias, _FLOAT32, shape, scores)
+    _check_groups(shape[1], n_group, topk_group, "topk", topk)
+    rule = (n_group, topk_group, topk, bool(renormalize), float(routed_scaling_factor))
+    return dispatch.run("grouped_topk", reference.grouped_topk, scores, scores_with_bias, False, *rule)
+
+
+@unified
+def get_moe_scores(
+    gating_output: paddle.Tensor,
+    n_group: int,
+    topk_group: int,
+    top_k: int,
+    routed_scaling_factor: float,
+    e_score_correction_bias: paddle.Tensor,
+    renormalize: bool = False,
+) -> list[paddle.Tensor]:
+    """`noaux_tc` on sigmoid(`gating_output`) and that plus the bias, in one kernel. Group counts below 1 mean 1."""
+    _, num_experts = check_tensor("gating_output", gating_output, _FLOAT32, ("tokens", "experts"))
+    _check_bias("e_score_correction_bias", e_score_correction_bias, num_experts, gating_output)
+    n_group, topk_group = max(n_group, 1), max(topk_group, 1)
+    _check_groups(num_experts, n_group, topk_group, "top_k", top_k)
+    rule = (n_group, topk_group, top_k, bool(renormalize), float(routed_scaling_factor))
+    return dispatch.run("grouped_topk", reference.grouped_topk, gating_output, e_score_correction_bias, True, *rule)
