@@ -100,4 +100,5 @@ def assert_matches(actual, expected, exact=None):
 
 def assert_same_bits(first, second):
     assert first.dtype == second.dtype and first.shape == second.shape
-    np.testing.assert_array_equal(first.cpu().view("uint8").numpy(), second.cpu().view("uint8").numpy())
+    # Cloned, since a view with another element size starts at the wrong byte of a slice.
+    np.testing.assert_array_equal(*(values.cpu().clone().view("uint8").numpy() for values in (first, second)))
