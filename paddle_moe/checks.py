@@ -11,6 +11,8 @@ FLOAT_TYPES = (*HALF_TYPES, paddle.float32)
 INDEX_TYPES = (paddle.int32, paddle.int64)
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+# Rows of all experts in one call, which keeps every row and tile number within 32 bits.
+MAX_PAIRS = 1 << 24
 
 
 def dtype_name(dtype: paddle.dtype) -> str:

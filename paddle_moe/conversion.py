@@ -14,8 +14,8 @@ from paddle_moe.layers.quantized import State
 class FusedMoEWithLogits(FusedMoE):
     """Like Qwen3's block, returns the router's float32 logits [tokens, experts] after the output."""
 
-    def forward(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-        y, tokens = super().forward(x), x.reshape([-1, self.config.hidden_size]).astype("float32")
+    def forward(self, x: paddle.Tensor, capacity: int | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
+        y, tokens = super().forward(x, capacity), x.reshape([-1, self.config.hidden_size]).astype("float32")
         return y, paddle.matmul(tokens, self.router_weight, transpose_y=True)
 
     def _pack(self, state: State) -> State:

@@ -2,25 +2,28 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import paddle
+from paddle.distributed.communication.group import Group
 
 from paddle_moe import checkpoints
 from paddle_moe.backends import BACKENDS
-from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, MAX_TOP_K, check_choice, check_int, check_tensor
+from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import without_backward
 from paddle_moe.formats import FORMATS, Experts, TensorSpec
 from paddle_moe.layers.quantized import QuantizedLayer, State, as_stored, untraced
+from paddle_moe.parallel import deepep, modes
+from paddle_moe.parallel.collectives import agreed
+from paddle_moe.parallel.local import LocalExperts
+from paddle_moe.parallel.shard import Shard
 from paddle_moe.reference.fp8 import BLOCK
 from paddle_moe.router import Router, join_terms, split_terms
 
-# Rows of all experts in one call, which keeps every row and tile number within 32 bits.
-MAX_PAIRS = 1 << 24
-
 _ROUTER, _BIAS, _SHARED = "gate.weight", "gate.e_score_correction_bias", "shared_experts."
-_ACTIVATION_SCALES = "activation_scales"
+_ACTIVATION_SCALES, _BOUNDS = "activation_scales", "shard_bounds"
 
 
 class FusedMoE(QuantizedLayer):
@@ -29,18 +32,33 @@ class FusedMoE(QuantizedLayer):
     `FusedMoE(config)` holds zeros on the default device until `set_state_dict` fills it. The other constructors put
     the layer where its weights are.
 
+    With `parallel`, each rank of `group` (by default, every process) holds only its part, and all of them make the
+    layer and call it together. Under "expert" a rank has some of the experts and its own tokens. Under "tensor" it has
+    a slice of every expert, and all ranks have the same tokens.
+
     Attributes:
         config: The layer's `MoEConfig`.
         weight_format: The name of the arithmetic, which is the same on every backend.
         backend: What runs it on its present device: "sm90" or "reference".
+        shard: The part that this process holds.
     """
 
+    @agreed
     def __init__(
-        self, config: MoEConfig, weight_format: str = "fp8", backend: str = "auto", *, _state: State | None = None
+        self,
+        config: MoEConfig,
+        weight_format: str = "fp8",
+        backend: str = "auto",
+        *,
+        group: Group | None = None,
+        parallel: str | None = None,
+        _state: State | None = None,
+        _shard: Shard | None = None,
     ) -> None:
         _check_config(config, weight_format)
         super().__init__(backend)
         self.config, self.weight_format = config, weight_format
+        self.shard = _shard or Shard.of(config, group, parallel)
         self._has_router = _state is None or _ROUTER in _state
         self._slots = config.top_k + -(-config.shared_intermediate_size // config.intermediate_size)
         if _state is None:
@@ -49,6 +67,7 @@ class FusedMoE(QuantizedLayer):
             self._adopt(_state)
 
     @classmethod
+    @agreed
     def from_weights(
         cls,
         config: MoEConfig,
@@ -61,6 +80,9 @@ class FusedMoE(QuantizedLayer):
         activation_scales: paddle.Tensor | None = None,
         weight_format: str = "fp8",
         backend: str = "auto",
+        *,
+        group: Group | None = None,
+        parallel: str | None = None,
     ) -> "FusedMoE":
         """Quantise float weights. Matrices are [out, in], and gate rows come before up rows.
 
@@ -80,16 +102,18 @@ class FusedMoE(QuantizedLayer):
         check_tensor("down", down, FLOAT_TYPES, [config.num_experts, hidden, width], gate_up)
         state = _router_state(config, router, selection_bias, gate_up)
         state |= _activation_state(weight_format, activation_scales, gate_up)
-        quantize, names = FORMATS[weight_format].quantize, FORMATS[weight_format].names
+        kind, shard = FORMATS[weight_format], Shard.of(config, group, parallel)
         if _wants_shared(
             config, shared_gate_up is not None or shared_down is not None, "shared_gate_up and shared_down"
         ):
             check_tensor("shared_gate_up", shared_gate_up, FLOAT_TYPES, [2 * shared_width, hidden], gate_up)
             check_tensor("shared_down", shared_down, FLOAT_TYPES, [hidden, shared_width], gate_up)
-            shared = quantize(paddle.unsqueeze(shared_gate_up, 0), paddle.unsqueeze(shared_down, 0))
-            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(names, shared, strict=True))
-        state.update(zip(names, quantize(gate_up, down), strict=True))
-        return cls(config, weight_format, backend, _state=state)
+        if shard.shared_width:
+            shared = shard.quantize_shared(kind, shared_gate_up, shared_down)
+            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
+        if shard.has_routed:
+            state.update(zip(kind.names, shard.quantize(kind, gate_up, down), strict=True))
+        return cls(config, weight_format, backend, _state=state, _shard=shard)
 
     @classmethod
     def from_quantized(
@@ -123,7 +147,7 @@ class FusedMoE(QuantizedLayer):
         if _wants_shared(config, shared is not None, "shared"):
             check_int("len(shared)", len(shared or ()), 4, 4)
             given.update((f"shared[{index}]", tensor) for index, tensor in enumerate(shared or ()))
-        specs = _expert_specs(config, "fp8").items()
+        specs = _expert_specs(Shard.of(config), "fp8").items()
         state = {
             name: as_stored(argument, tensor, spec, gate_up)
             for (name, spec), (argument, tensor) in zip(specs, given.items(), strict=True)
@@ -131,8 +155,16 @@ class FusedMoE(QuantizedLayer):
         return cls(config, "fp8", backend, _state=state | _router_state(config, router, selection_bias, gate_up))
 
     @classmethod
+    @agreed
     def from_pretrained(
-        cls, source: str | os.PathLike[str], layer: int, weight_format: str | None = None, backend: str = "auto"
+        cls,
+        source: str | os.PathLike[str],
+        layer: int,
+        weight_format: str | None = None,
+        backend: str = "auto",
+        *,
+        group: Group | None = None,
+        parallel: str | None = None,
     ) -> "FusedMoE":
         """Load one MoE layer of a checkpoint onto the default device, reading only that layer's tensors.
 
@@ -144,23 +176,30 @@ class FusedMoE(QuantizedLayer):
         if weight_format is not None:
             check_choice("weight_format", weight_format, FORMATS)
         stored = checkpoints.open_layer(source, layer)
-        return cls._from_stored(stored, weight_format or stored.weight_format, backend)
+        shard = Shard.of(stored.config, group, parallel)
+        return cls._from_stored(stored, weight_format or stored.weight_format, backend, shard)
 
     @classmethod
-    def _from_stored(cls, stored: checkpoints.StoredLayer, weight_format: str, backend: str) -> "FusedMoE":
-        kind, router = FORMATS[weight_format], stored.router()
+    def _from_stored(
+        cls, stored: checkpoints.StoredLayer, weight_format: str, backend: str, shard: Shard | None = None
+    ) -> "FusedMoE":
+        kind, router, shard = FORMATS[weight_format], stored.router(), shard or Shard.of(stored.config)
         state = _router_state(stored.config, router, stored.selection_bias(), router)
         state |= _activation_state(weight_format, stored.activation_scales() if kind.calibrated else None, router)
-        state.update(zip(kind.names, stored.routed(kind), strict=True))
-        if stored.config.shared_intermediate_size:
-            state.update(
-                (_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, stored.shared(kind), strict=True)
-            )
-        return cls(stored.config, weight_format, backend, _state=state)
+        if shard.has_routed:
+            state.update(zip(kind.names, shard.read(stored, kind), strict=True))
+        if shard.shared_width:
+            shared = shard.read_shared(stored, kind)
+            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
+        return cls(stored.config, weight_format, backend, _state=state, _shard=shard)
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        """The layer's output for `x` [..., hidden] in bf16, fp16 or float32, with the same shape and dtype."""
-        return _forward(self, x)
+    def forward(self, x: paddle.Tensor, capacity: int | None = None) -> paddle.Tensor:
+        """The layer's output for `x` [..., hidden] in bf16, fp16 or float32, with the same shape and dtype.
+
+        Under expert parallelism, `capacity` bounds every rank's tokens, so that the host need not wait for counts.
+        All ranks pass the same value.
+        """
+        return _forward(self, x, capacity)
 
     def route(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The chosen experts (int64) and their weights (float32), each [..., top_k] and best first.
@@ -170,34 +209,65 @@ class FusedMoE(QuantizedLayer):
         ids, weights = _route(self, x)
         return ids, weights
 
-    def experts(self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor) -> paddle.Tensor:
+    def experts(
+        self, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor, capacity: int | None = None
+    ) -> paddle.Tensor:
         """The weighted sum of the given routed experts, without the shared one.
 
         `topk_ids` (int32 or int64) and `topk_weights` (float32) are [..., choices] or [tokens, choices]. An id of -1,
         or any other that names no expert, adds nothing.
         """
-        return _experts(self, x, topk_ids, topk_weights)
+        return _experts(self, x, topk_ids, topk_weights, capacity)
+
+    def deepep_normal(
+        self, recv_x: deepep.Quantized | paddle.Tensor, recv_topk_idx: paddle.Tensor, recv_topk_weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        """This rank's weighted sums for what DeepEP's `dispatch` returned, as bf16 [rows, hidden] for its `combine`.
+
+        `recv_x` is FP8 [rows, hidden] with its float32 or packed ue8m0 scales, or bf16 alone. Ids are local, or -1.
+        """
+        return _deepep(deepep.normal, self, recv_x, recv_topk_idx, recv_topk_weights)
+
+    def deepep_low_latency(
+        self, recv_x: deepep.Quantized, recv_count: paddle.Tensor, expected_rows: int | None = None
+    ) -> paddle.Tensor:
+        """This rank's experts on what DeepEP's `low_latency_dispatch` returned, as bf16 for its `low_latency_combine`.
+
+        `recv_x` is FP8 [experts, capacity, hidden] with its scales. Rows from `recv_count[expert]` on are not read,
+        and are undefined in the result. `expected_rows`, the usual count, is a hint and never a bound.
+        """
+        return _deepep(deepep.low_latency, self, recv_x, recv_count, expected_rows)
 
     def extra_repr(self) -> str:
         return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
 
     def _state_specs(self) -> dict[str, TensorSpec]:
         specs = _router_specs(self.config) if self._has_router else {}
-        specs |= _expert_specs(self.config, self.weight_format)
+        specs |= _expert_specs(self.shard, self.weight_format)
         if FORMATS[self.weight_format].calibrated:
             specs[_ACTIVATION_SCALES] = TensorSpec([2], paddle.float32)
+        if self.shard.parallel:
+            specs[_BOUNDS] = TensorSpec([len(self.shard.bounds)], paddle.float32)
         return specs
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        if self.shard.parallel:
+            self.shard.check_bounds(state.get(_BOUNDS))
+        super()._load(state)
 
     def _pack(self, state: State) -> State:
         names = FORMATS[self.weight_format].names
-        buffers = {name: state[name] for name in names}
-        if self.config.shared_intermediate_size:
+        buffers = {name: state[name] for name in names if self.shard.has_routed}
+        if self.shard.shared_width:
             buffers.update((f"shared_{name}", state[_SHARED + name].unsqueeze(0)) for name in names)
         if self._has_router:
             router = Router(*split_terms(state[_ROUTER]), state[_BIAS])
             buffers.update((f"router_{name}", tensor) for name, tensor in router._asdict().items())
         if _ACTIVATION_SCALES in state:
             buffers[_ACTIVATION_SCALES] = state[_ACTIVATION_SCALES]
+        if self.shard.parallel:
+            place = next((tensor.place for tensor in state.values()), None)
+            buffers[_BOUNDS] = paddle.to_tensor(self.shard.bounds, "float32", place)
         return buffers
 
     def _unpack(self) -> State:
@@ -205,11 +275,10 @@ class FusedMoE(QuantizedLayer):
         state = (
             {_ROUTER: join_terms(buffers["router_terms"]), _BIAS: buffers["router_bias"]} if self._has_router else {}
         )
-        state.update((name, buffers[name]) for name in names)
-        if self.config.shared_intermediate_size:
+        state.update((name, buffers[name]) for name in names if self.shard.has_routed)
+        if self.shard.shared_width:
             state.update((_SHARED + name, buffers[f"shared_{name}"][0]) for name in names)
-        if _ACTIVATION_SCALES in buffers:
-            state[_ACTIVATION_SCALES] = buffers[_ACTIVATION_SCALES]
+        state.update((name, buffers[name]) for name in (_ACTIVATION_SCALES, _BOUNDS) if name in buffers)
         return state
 
     def _tensors(self, x: paddle.Tensor, prefix: str, names: Sequence[str]) -> Experts:
@@ -226,6 +295,16 @@ class FusedMoE(QuantizedLayer):
     def _activation_scales(self, x: paddle.Tensor) -> paddle.Tensor | None:
         return self._tensors(x, "", [_ACTIVATION_SCALES])[0] if _ACTIVATION_SCALES in self._buffers else None
 
+    def _local(self, x: paddle.Tensor) -> LocalExperts:
+        shard, kind = self.shard, FORMATS[self.weight_format]
+        routed = self._tensors(x, "", kind.names) if shard.has_routed else None
+        shared = self._tensors(x, "shared_", kind.names) if shard.shared_width else None
+        return LocalExperts(shard, self.backend, kind, routed, shared, self._activation_scales(x))
+
+    def _settings(self) -> dict[str, Any]:
+        anchor = self._anchor()
+        return modes.settings(self._local(anchor), self._router(anchor) if self._has_router else None)
+
     def _count_tokens(self, x: paddle.Tensor, slots: int) -> int:
         """Check `x`; the count is negative if a static graph leaves it open."""
         shape = check_tensor("x", x, FLOAT_TYPES, beside=self._anchor())
@@ -238,8 +317,10 @@ class FusedMoE(QuantizedLayer):
 
 
 @untraced
-def _forward(layer: FusedMoE, x: paddle.Tensor) -> paddle.Tensor:
+def _forward(layer: FusedMoE, x: paddle.Tensor, capacity: int | None) -> paddle.Tensor:
     layer._count_tokens(x, layer._slots)
+    if layer.shard.parallel or capacity is not None:
+        return without_backward(modes.forward, x, layer._local(x), layer._router(x), capacity)
     config, weight_format = layer.config, FORMATS[layer.weight_format]
     routed = layer._tensors(x, "", weight_format.names)
     shared = layer._tensors(x, "shared_", weight_format.names) if config.shared_intermediate_size else None
@@ -262,13 +343,17 @@ def _route(layer: FusedMoE, x: paddle.Tensor) -> list[paddle.Tensor]:
 
 
 @untraced
-def _experts(layer: FusedMoE, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor) -> paddle.Tensor:
+def _experts(
+    layer: FusedMoE, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_weights: paddle.Tensor, capacity: int | None
+) -> paddle.Tensor:
     shape = check_tensor("topk_ids", topk_ids, INDEX_TYPES, beside=layer._anchor())
     choices = shape[-1] if shape else 0
     check_int("the last axis of topk_ids", choices, 1, MAX_TOP_K)
     tokens = layer._count_tokens(x, choices)
     check_tensor("topk_ids", topk_ids, INDEX_TYPES, [tokens, choices] if len(shape) == 2 else [*x.shape[:-1], choices])
     check_tensor("topk_weights", topk_weights, (paddle.float32,), shape, x)
+    if layer.shard.parallel or capacity is not None:
+        return without_backward(modes.experts, x, topk_ids, topk_weights, layer._local(x), capacity)
     weight_format = FORMATS[layer.weight_format]
     routed = layer._tensors(x, "", weight_format.names)
     return without_backward(
@@ -281,6 +366,11 @@ def _experts(layer: FusedMoE, x: paddle.Tensor, topk_ids: paddle.Tensor, topk_we
         routed,
         layer._activation_scales(x),
     )
+
+
+@untraced
+def _deepep(method: Callable[..., paddle.Tensor], layer: FusedMoE, *received: Any) -> paddle.Tensor:
+    return method(layer._local(layer._anchor()), *received)
 
 
 def _check_config(config: MoEConfig, weight_format: str) -> None:
@@ -305,12 +395,12 @@ def _router_specs(config: MoEConfig) -> dict[str, TensorSpec]:
     }
 
 
-def _expert_specs(config: MoEConfig, format_name: str) -> dict[str, TensorSpec]:
-    weight_format = FORMATS[format_name]
-    routed = weight_format.specs(config.num_experts, config.hidden_size, config.intermediate_size)
-    specs = dict(zip(weight_format.names, routed, strict=True))
-    if config.shared_intermediate_size:
-        shared = weight_format.specs(1, config.hidden_size, config.shared_intermediate_size)
+def _expert_specs(shard: Shard, format_name: str) -> dict[str, TensorSpec]:
+    weight_format, hidden = FORMATS[format_name], shard.config.hidden_size
+    routed = weight_format.specs(len(shard.experts), hidden, len(shard.width))
+    specs = dict(zip(weight_format.names, routed, strict=True)) if shard.has_routed else {}
+    if shard.shared_width:
+        shared = weight_format.specs(1, hidden, len(shard.shared_width))
         for name, spec in zip(weight_format.names, shared, strict=True):
             specs[_SHARED + name] = TensorSpec(spec.shape[1:], spec.dtype)
     return specs

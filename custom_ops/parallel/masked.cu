@@ -1,0 +1,32 @@
+// SwiGLU's output keeps the input's layout, so one list of tiles serves both products.
+#include "parallel/masked.h"
+
+namespace paddle_moe {
+
+ExpertsPlan TiledPlan(int expected_rows, int hidden, int intermediate) {
+  ExpertsPlan plan = PlanExperts({expected_rows, 1, 1, hidden, intermediate}, CurrentDevice().num_sms);
+  plan.streams = false;  // That loop reads 16-bit tokens.
+  return plan;
+}
+
+void LaunchMaskedExperts(const MaskedExpertsParams& params, Scratch& scratch, cudaStream_t stream) {
+  const int hidden = params.down.rows, width = RoundUp(params.down.depth, kScaleBlock);
+  const int64_t rows = params.rows.num_rows;
+  const ExpertsPlan plan = TiledPlan(params.expected_rows, hidden, params.down.depth);
+  const TileList tiles = TakeTileList(params.rows, plan.tiled.tile_rows, scratch);
+  const GatedOutput gated{scratch.Take<uint8_t>(rows * width), scratch.Take<float>(rows * width / kScaleBlock), rows,
+                          params.limit};
+  if (!scratch.allocated()) return;
+
+  const Product gate_up{params.input, params.gate_up, {}, width / kScaleBlock};
+  const Product down{{gated.codes, gated.scales, 1, rows, width}, params.down, {}, CeilDiv(hidden, kTileColumns)};
+  const PlainOutput output{params.output, rows, hidden, hidden, FloatType::kBf16};
+  const bool one_launch = plan.one_launch && params.rows.capacity() % kRowAlignment == 0;
+  int* const next_item = tiles.counters->next_item;
+  LaunchListTiles(params.rows, tiles, plan.tiled.tile_rows, stream);
+  if (!one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, 0, gate_up, {}, gated, {}, plan.tiled}, stream);
+  LaunchWgmmaFp8({tiles, next_item, width, 0, one_launch ? gate_up : Product{}, down, gated, output, plan.tiled},
+                 stream);
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,74 @@
+"""A rank's experts between DeepEP's dispatch and its combine. Nothing here communicates."""
+
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_moe.checks import FP8, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_int, check_tensor
+from paddle_moe.dispatch import without_backward
+from paddle_moe.parallel.local import LocalExperts
+from paddle_moe.reference.fp8 import BLOCK
+
+Quantized = Sequence[paddle.Tensor]
+
+_SCALE_TYPES = (paddle.float32, paddle.int32)
+
+
+def normal(
+    local: LocalExperts, recv_x: Quantized | paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor
+) -> paddle.Tensor:
+    anchor = _anchor(local)
+    if isinstance(recv_x, paddle.Tensor):
+        rows, _ = check_tensor("recv_x", recv_x, (paddle.bfloat16,), ["rows", local.shard.config.hidden_size], anchor)
+    else:
+        (rows,) = _check_quantized(local, recv_x, ["rows"])
+    _, choices = check_tensor("recv_topk_idx", ids, INDEX_TYPES, [rows, "choices"], anchor)
+    check_int("the last axis of recv_topk_idx", choices, 1, MAX_TOP_K)
+    check_int("the rows of recv_x", rows, 0, MAX_PAIRS // choices)
+    check_tensor("recv_topk_weights", weights, (paddle.float32,), [rows, choices], anchor)
+    if isinstance(recv_x, paddle.Tensor):
+        return without_backward(local.experts, recv_x, ids, weights)
+    return without_backward(local.quantized_experts, *recv_x, ids, weights, rows * choices // len(local.shard.experts))
+
+
+def low_latency(
+    local: LocalExperts, recv_x: Quantized, counts: paddle.Tensor, expected_rows: int | None
+) -> paddle.Tensor:
+    anchor = _anchor(local)
+    experts, capacity = _check_quantized(local, recv_x, [len(local.shard.experts), "capacity"])
+    check_int("the capacity of recv_x", capacity, 0, MAX_PAIRS // experts)
+    check_tensor("recv_count", counts, (paddle.int32,), [experts], anchor)
+    if expected_rows is None:  # as if every rank's batch were full
+        expected_rows = capacity * local.shard.config.top_k // local.shard.config.num_experts
+    check_int("expected_rows", expected_rows, 0)
+    return without_backward(local.masked_experts, *recv_x, counts, min(expected_rows, capacity))
+
+
+def _anchor(local: LocalExperts) -> paddle.Tensor:
+    config, group = local.shard.config, local.shard.group
+    if local.shard.parallel == "tensor":
+        raise ValueError('DeepEP\'s layouts need whole experts, so parallel must be "expert" or None, not "tensor"')
+    if group is not None and config.num_experts % group.nranks:
+        raise ValueError(f"DeepEP needs num_experts to be a multiple of {group.nranks} ranks, not {config.num_experts}")
+    assert local.routed is not None
+    return local.routed[0]
+
+
+def _check_quantized(local: LocalExperts, recv_x: Quantized, leading: list[int | str]) -> list[int]:
+    """Returns the leading axes."""
+    if not isinstance(recv_x, (tuple, list)) or len(recv_x) != 2:
+        raise TypeError(f"recv_x must be a pair (codes, scales), not {type(recv_x).__name__}")
+    if not local.takes_fp8:
+        raise ValueError(
+            f"weight_format {local.weight_format.name!r} on backend {local.backend!r} takes no FP8 rows. "
+            "Dispatch bf16 in normal mode."
+        )
+    (codes, scales), hidden = recv_x, local.shard.config.hidden_size
+    if isinstance(codes, paddle.pir.Value):
+        raise ValueError("DeepEP's layouts cannot be traced into a static graph: use to_static(full_graph=False).")
+    check_int("hidden_size", hidden, BLOCK, multiple_of=BLOCK)
+    *axes, _ = check_tensor("recv_x's codes", codes, (FP8,), [*leading, hidden], _anchor(local))
+    check_tensor("recv_x's scales", scales, _SCALE_TYPES, beside=codes)
+    columns = hidden // BLOCK if scales.dtype == paddle.float32 else -(-hidden // (4 * BLOCK))
+    check_tensor("recv_x's scales", scales, _SCALE_TYPES, [*axes, columns])
+    return axes

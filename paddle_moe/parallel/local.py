@@ -1,0 +1,73 @@
+"""What a rank computes by itself."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_moe.backends import BACKENDS
+from paddle_moe.dispatch import call_kernel, call_reference
+from paddle_moe.formats import Experts, Fp8Format, WeightFormat
+from paddle_moe.parallel.shard import Shard
+from paddle_moe.reference import parallel as reference
+
+
+class LocalExperts(NamedTuple):
+    """A rank's weights, as its backend holds them. Their ids count from 0."""
+
+    shard: Shard
+    backend: str
+    weight_format: WeightFormat
+    routed: Experts | None
+    shared: Experts | None
+    activation_scales: paddle.Tensor | None
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether tokens may come quantised."""
+        if self.backend == "reference":
+            return isinstance(self.weight_format, Fp8Format)
+        return self.backend == "sm90" and self.weight_format.name == "fp8"
+
+    def run(self, name: str, *args: Any) -> Any:
+        """Kernel `name` or its reference."""
+        if self.backend == "reference":
+            return call_reference(getattr(reference, name), *args)
+        return call_kernel(name, *args)
+
+    def experts(self, x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+        if self.routed is None:
+            return paddle.zeros_like(x)
+        rest = self.shard.routed_config, self.weight_format, self.routed, self.activation_scales
+        return BACKENDS[self.backend].experts(x, ids, weights, *rest)
+
+    def shared_expert(self, x: paddle.Tensor) -> paddle.Tensor:
+        """For `x` [tokens, hidden]."""
+        full = functools.partial(paddle.full, [x.shape[0], 1], device=x.place)
+        rest = self.shard.shared_config, self.weight_format, self.shared, self.activation_scales
+        return BACKENDS[self.backend].experts(x, full(0, "int32"), full(1, "float32"), *rest)
+
+    def quantized_experts(
+        self,
+        codes: paddle.Tensor,
+        scales: paddle.Tensor,
+        ids: paddle.Tensor,
+        weights: paddle.Tensor,
+        expected_rows: int,
+    ) -> paddle.Tensor:
+        """bf16 [tokens, hidden] for FP8 tokens that fill whole blocks. An expert gets about `expected_rows` of them."""
+        return self._on_fp8("quantized_experts", expected_rows)(codes, scales, ids, weights)
+
+    def masked_experts(
+        self, codes: paddle.Tensor, scales: paddle.Tensor, counts: paddle.Tensor, expected_rows: int
+    ) -> paddle.Tensor:
+        return self._on_fp8("masked_experts", expected_rows)(codes, scales, counts)
+
+    def _on_fp8(self, name: str, expected_rows: int) -> Callable[..., paddle.Tensor]:
+        config = self.shard.routed_config
+        rest: tuple[Any, ...] = (config, self.weight_format)
+        if self.backend != "reference":
+            rest = float(config.swiglu_limit or math.inf), expected_rows
+        return lambda *inputs: self.run(name, *inputs, self.routed, *rest)
