@@ -85,11 +85,12 @@ def _expert(x: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([output[0].bfloat16().float(), output[1]])
 
 
-def _check(
-    layer: FusedMoE, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, whole: bool, y: torch.Tensor
-) -> None:
+def sample_results(
+    layer: FusedMoE, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, whole: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Some rows' indices, the format's result for those rows, and the float32 one."""
     rows = torch.linspace(0, len(x) - 1, min(len(x), SAMPLED_ROWS), device="cuda").long()
-    x, ids, weights, y = x[rows].float(), ids[rows], weights[rows], y[rows].float()
+    x, ids, weights = x[rows].float(), ids[rows], weights[rows]
     buffers = {name: as_torch(tensor) for name, tensor in layer.named_buffers()}
     names = [name for name in buffers if name.startswith(("up_", "down_"))]
     sums = torch.zeros(2, *x.shape, device="cuda")
@@ -99,23 +100,34 @@ def _check(
     if whole and layer.config.shared_intermediate_size:
         sums += _expert(x, [buffers[f"shared_{name}"][0] for name in names])
     expected, exact = sums.bfloat16().float()
+    return rows, expected, exact
+
+
+def _check(
+    layer: FusedMoE, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, whole: bool, y: torch.Tensor
+) -> None:
+    rows, expected, exact = sample_results(layer, x, ids, weights, whole)
+    y = y[rows].float()
     assert (y - expected).norm() < 0.01 * expected.norm(), (y - expected).norm() / expected.norm()
     assert ((y - expected).norm(dim=1) < 0.06 * expected.norm(dim=1)).all()
     assert (y - exact).norm() <= 1.02 * (expected - exact).norm()
 
 
-def _run(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False) -> Row:
+def rotate_layers(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False) -> list[FusedMoE]:
+    """The layer for each call of a graph, from enough copies that every call's weights are cold."""
     count = config.num_experts
     expected_touched = config.top_k if skew == "same-experts" else count * (1 - (1 - config.top_k / count) ** tokens)
     estimate = roofline.layer_work(config, tokens, expected_touched, whole)
     num_calls = min(max(round(4000 / H100.floor_us(estimate)[0]), 1), 16)
     layers = _layers(config, min(math.ceil(COLD_BYTES / estimate.bytes) + (estimate.bytes < COLD_BYTES), num_calls))
+    return [layers[index % len(layers)] for index in range(num_calls)]
+
+
+def _run(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False) -> Row:
+    count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole)
     calls, inputs = [], []
-    for index in range(num_calls):
-        layer, x = (
-            layers[index % len(layers)],
-            to_paddle(torch.randn(tokens, config.hidden_size, device="cuda").bfloat16()),
-        )
+    for layer in layers:
+        x = to_paddle(torch.randn(tokens, config.hidden_size, device="cuda").bfloat16())
         routing = layer.route(x) if whole else tuple(map(to_paddle, draw_routing(config, tokens, skew)))
         calls.append(functools.partial(layer.__call__, x) if whole else functools.partial(layer.experts, x, *routing))
         inputs.append([as_torch(tensor) for tensor in (x, *routing)])
@@ -125,7 +137,7 @@ def _run(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = Fa
         _check(layers[0], x, ids, weights, whole, as_torch(y))
         assert torch.equal(as_torch(y), as_torch(calls[0]())), "the eager call gave other bits"
 
-    touched = sum(len(ids.unique()) for _, ids, _ in inputs) / num_calls
+    touched = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
     shape = config.top_k, count, config.hidden_size, config.intermediate_size, config.shared_intermediate_size * whole
     plan = extension.kernels().moe_plan(tokens, *shape, torch.cuda.get_device_properties().multi_processor_count)
     return measure(calls, check, flush_cache=False) | {
