@@ -57,7 +57,7 @@ def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
 
 
 def check_int(name: str, value: int, least: int, most: int | None = None, multiple_of: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
+    if type(value) is not int and (not isinstance(value, int) or isinstance(value, bool)):
         raise TypeError(f"{name} must be an int, not {value!r}")
     if value < least or (most is not None and value > most):
         accepted = f"at least {least}" if most is None else f"from {least} to {most}"

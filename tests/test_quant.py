@@ -106,10 +106,12 @@ def test_padded_scales_are_column_major_and_end_in_zeros(device, tokens, ue8m0):
     assert tokens == 0 or scales.strides == [1, scales.shape[0]]
 
 
+# Light loads for some of the kernel's blocks and for all of them, and heavy ones that go in tiles of 8 rows.
 MASKED_CASES = [
     ((3, 6, 640), [6, 0, 3]),
     ((1, 5, 128), [5]),
-    ((33, 27, 1152), [27, 8, 9] * 11),
+    ((33, 27, 1664), [27, 8, 27] * 11),
+    ((700, 13, 640), [13, 0, 9, 8] * 175),
     ((4, 7, 1536), [-3, 100, 0, 1]),
     ((2, 4, 256), [0, 0]),
     ((2, 0, 256), [0, 0]),
@@ -142,7 +144,7 @@ def test_more_tiles_than_the_blocks_list_at_once(gpu):
 
 @both_dtypes
 @pytest.mark.parametrize("count_type", [np.int32, np.int64])
-@pytest.mark.parametrize("width", [8, 4104])
+@pytest.mark.parametrize("width", [8, 4104, 20488])
 def test_masked_swiglu(device, width, count_type, dtype):
     counts = [40, 0, 17]
     x, live = masked((3, 40, 2 * width), counts, dtype, spread=2)
@@ -165,7 +167,7 @@ def test_swiglu_of_extreme_gates(device):
 
 @both_scales
 @both_dtypes
-@pytest.mark.parametrize(("shape", "counts"), MASKED_CASES[:7])
+@pytest.mark.parametrize(("shape", "counts"), MASKED_CASES[:8])
 def test_fused_and_unfused_agree_bit_for_bit(device, shape, counts, dtype, ue8m0):
     x, live = masked((*shape[:2], 2 * shape[2]), counts, dtype, spread=3)
     x, counts = to_paddle(x, device), to_paddle(np.int32(counts), device)
@@ -222,8 +224,9 @@ def test_a_graph_follows_its_counts(gpu):
 
 
 @pytest.mark.gpu
-def test_counts_that_the_previous_kernel_writes(gpu):
-    x, live = masked((3, 40, 256), [33, 0, 40])
+@pytest.mark.parametrize("width", [256, 40960])
+def test_counts_that_the_previous_kernel_writes(gpu, width):
+    x, live = masked((3, 40, width), [33, 0, 40])
     groups, ids = to_paddle(x, gpu), to_paddle(np.ones((80_000, 1), np.int64), gpu)
     later = to_paddle(np.int64([0] * 33 + [2] * 40 + [-1] * 79_927)[:, None], gpu)
 

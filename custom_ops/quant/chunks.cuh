@@ -4,6 +4,7 @@
 #include "common/fp8.cuh"
 #include "common/swiglu.cuh"
 #include "common/warp.cuh"
+#include "quant/quant.h"
 
 namespace paddle_moe {
 
@@ -82,6 +83,25 @@ __device__ __forceinline__ QuantizedValues QuantizeChunk(const Halves<kQuantValu
     const HugeFloatScale scale{amax};
     return {Quantize<T>(values, scale), __float_as_uint(scale.value())};
   }
+}
+
+// The word that holds the scale of a row's values at `column`.
+template <bool kUe8m0>
+__device__ __forceinline__ uint32_t* ScaleWord(const QuantOutputs& outputs, int group, int row, unsigned column) {
+  return outputs.scales + group * outputs.scale_group_stride + row * outputs.scale_row_stride +
+         column / (kUe8m0 ? 4 * kScaleBlock : kScaleBlock) * outputs.scale_column_stride;
+}
+
+// The first lane of each block stores its scale, or zeroes a spare byte. True in the lanes that did either.
+template <bool kUe8m0>
+__device__ __forceinline__ bool StoreScale(uint32_t* word, unsigned column, unsigned width, uint32_t scale) {
+  if (column % kScaleBlock != 0 || (!kUe8m0 && column >= width)) return false;
+  if constexpr (kUe8m0) {
+    reinterpret_cast<uint8_t*>(word)[column / kScaleBlock % 4] = column < width ? scale : 0;
+  } else {
+    *word = scale;
+  }
+  return true;
 }
 
 }  // namespace paddle_moe

@@ -20,10 +20,9 @@ __global__ void __launch_bounds__(kThreads, 6) DenseQuantKernel(const DenseInput
   source.Load(input.data, row, column, input.width);
   const QuantizedValues result = QuantizeChunk<T, kUe8m0>(source.Values(), outputs.amax_factor);
 
-  const bool inside = column < input.width;
   uint8_t* codes = outputs.codes + int64_t{row} * input.width + column;
   if constexpr (kAligned) {
-    if (inside) *reinterpret_cast<Fp8Codes<kQuantValuesPerLane>*>(codes) = result.codes;
+    if (column < input.width) *reinterpret_cast<Fp8Codes<kQuantValuesPerLane>*>(codes) = result.codes;
   } else {
 #pragma unroll
     for (int i = 0; i < kQuantValuesPerLane; ++i) {
@@ -31,16 +30,8 @@ __global__ void __launch_bounds__(kThreads, 6) DenseQuantKernel(const DenseInput
     }
   }
 
-  if (unsigned(column) % kScaleBlock != 0 || !(kUe8m0 || inside)) return;
-  const unsigned block = unsigned(column) / kScaleBlock;
-  uint32_t* word =
-      outputs.scales + row * outputs.scale_row_stride + (kUe8m0 ? block / 4 : block) * outputs.scale_column_stride;
-  if constexpr (kUe8m0) {
-    reinterpret_cast<uint8_t*>(word)[block % 4] = inside ? result.scale : 0;
-  } else {
-    *word = result.scale;
-  }
-  if (row + 1 < input.num_rows) return;
+  uint32_t* word = ScaleWord<kUe8m0>(outputs, 0, row, column);
+  if (!StoreScale<kUe8m0>(word, column, input.width, result.scale) || row + 1 < input.num_rows) return;
 #pragma unroll 1
   for (int spare = 1; spare <= input.spare_scale_rows; ++spare) word[spare * outputs.scale_row_stride] = 0;
 }
