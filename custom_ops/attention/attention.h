@@ -77,11 +77,12 @@ struct Params {
 struct DecodeConfig {
   Divisor group, row_tiles;  // for each KV head
   int num_units;
-  int cluster_size;      // blocks for each unit of each sequence in the direct kernel; 0 chooses the balanced kernel
-  Divisor num_teams;     // of the balanced kernel; a team has a block for each unit
-  int warps;             // 4 or 8
-  int stages;            // slabs in each warp's ring: 2 or 3
-  int prefetching_rows;  // leading rows of the grid: those that may start before the previous kernel ends
+  int cluster_size;        // blocks for each unit of each sequence in the direct kernel; 0 chooses the balanced kernel
+  Divisor num_teams;       // of the balanced kernel; a team has a block for each unit
+  int warps;               // 4 or 8
+  int stages;              // slabs in each warp's ring: 2 or 3
+  int least_shared_bytes;  // caps the blocks on an SM
+  int prefetching_rows;    // leading rows of the grid: those that may start before the previous kernel ends
 };
 
 int ChooseDecodeQueries(const Params& params);

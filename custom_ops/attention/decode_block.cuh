@@ -4,6 +4,8 @@
 // a ring of its own, with no barrier, and at the end the block blends the warps' results.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/warp_attention.cuh"
 #include "common/launch.cuh"
 
@@ -118,7 +120,7 @@ class DecodeBlock {
   };
 
   static __host__ __device__ int SharedBytes(const DecodeConfig& config) {
-    return config.warps * config.stages * Attention::kSlabBytes;
+    return std::max(config.warps * config.stages * Attention::kSlabBytes, config.least_shared_bytes);
   }
 
   __device__ DecodeBlock(const Params& params, const DecodeConfig& config, int unit, char* rings)

@@ -35,7 +35,7 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
       most_keys <= cluster_size * kMostDirectKeys && params.num_sequences > 0 && params.num_sequences <= kMostGridRows;
   config.cluster_size = is_direct ? cluster_size : 0;
 
-  // With many sequences an SM gets several small blocks, so that one streams while another starts or finishes.
+  // With many sequences an SM gets two small blocks, so that one streams while the other starts or finishes.
   // Widening FP8 takes eight warps on each SM to keep up with memory.
   const bool is_fp8 = params.cache.is_fp8(), is_sparse = is_direct && leaves_half(cluster_size);
   const int slab_bytes = 2 * kSlabKeys * params.head_dim * (is_fp8 ? 1 : 2);
@@ -45,6 +45,8 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
   };
   config.stages = is_fp8 || (is_sparse && fits(4, 3)) ? 3 : 2;
   config.warps = num_blocks <= device.num_sms && (is_fp8 || !is_sparse) && fits(8, config.stages) ? 8 : 4;
+  // If a third block fitted, blocks that start early would crowd the SMs that finish first and leave others idle.
+  config.least_shared_bytes = is_sparse ? 0 : RoundUp(device.max_shared_bytes / 3 + 1, 1024);
   config.num_teams = std::max(device.num_sms * 8 / config.warps / config.num_units, 1);
   config.prefetching_rows = device.capability >= 90 ? CeilDiv(2 * device.num_sms, config.num_units) : 0;
   return config;

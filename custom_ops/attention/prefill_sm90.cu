@@ -1,7 +1,7 @@
 // Attention for sequences with many queries, on TMA and WGMMA. One block for each SM draws tiles of 128 rows.
 //
-// Two consumer warpgroups own 64 rows each. The product with V goes out in pieces, each of which runs while the next
-// piece's weights are computed, and one warpgroup's products fill the gaps in the other's.
+// Two consumer warpgroups own 64 rows each. The product with V goes out 16 keys at a time and runs while the next
+// keys' weights are computed, and one warpgroup's products fill the gaps in the other's.
 #include <numeric>
 #include <tuple>
 
@@ -70,8 +70,6 @@ class Consumer {
   }
 
  private:
-  static constexpr int kPieceSlabs = 4;
-
   __device__ __forceinline__ int NextStage() {
     const int stage = ring_.stage;
     shared_.full[stage].wait(ring_.phase);
@@ -80,6 +78,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void Release(int stage) const {
+    __syncwarp();
     if (Lane() == 0) shared_.empty[stage].arrive();
   }
 
@@ -136,19 +135,13 @@ class Consumer {
     const uint64_t values = SwizzledTileDescriptor(SharedAddress(shared_.stages[value_stage]), kPanelBytes);
     uint32_t weights[kKeys / 16][4];
 #pragma unroll
-    for (int first = 0; first < kKeys / 16; first += kPieceSlabs) {
+    for (int i = 0; i < kKeys / 16; ++i) {
+      softmax_.Weigh<T>(scores[2 * i], scores[2 * i + 1], key_scale_, weights[i]);
 #pragma unroll
-      for (int i = first; i < min(first + kPieceSlabs, kKeys / 16); ++i) {
-        softmax_.Weigh<T>(scores[2 * i], scores[2 * i + 1], key_scale_, weights[i]);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) cute::warpgroup_fence_operand(weights[i][j]);
-      }
+      for (int j = 0; j < 4; ++j) cute::warpgroup_fence_operand(weights[i][j]);
       cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = first; i < min(first + kPieceSlabs, kKeys / 16); ++i) {
-        WgmmaFromRegisters<T, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_,
-                                         std::make_index_sequence<kDim / 2>());
-      }
+      WgmmaFromRegisters<T, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_,
+                                       std::make_index_sequence<kDim / 2>());
     }
     cute::warpgroup_commit_batch();
     // If steps of different widths overlapped, ptxas would run out of registers and serialise every WGMMA.

@@ -71,8 +71,8 @@ def _caches(lengths: Sequence[int], is_fp8: bool, shuffled: bool = True) -> list
 
 
 def _repeated(calls: list[Any], num_bytes: int) -> list[Any]:
-    """Enough rounds of `calls`, each of which moves `num_bytes`, that starting the graph does not count."""
-    return calls * -(-min(max(4_000_000_000 // num_bytes, 4), 192) // len(calls))
+    """Enough rounds of `calls`, each of which moves `num_bytes`, that starting the graph and the flush do not count."""
+    return calls * -(-min(max(16_000_000_000 // num_bytes, 4), 192) // len(calls))
 
 
 def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) -> harness.Row:
@@ -103,7 +103,8 @@ def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
             _check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
 
     calls = [functools.partial(ops.flash_attention, q, k, v, causal=True, backend=backend) for q, k, v in sets]
-    return harness.measure(calls * 2, check)
+    # The longest case gets two calls a replay: with four, the power limit would lower the clock before the median.
+    return harness.measure(calls * (2 if length <= 4096 else 1), check)
 
 
 def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) -> harness.Row:
