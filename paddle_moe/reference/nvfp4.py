@@ -18,6 +18,8 @@ _BYTE_VALUES = [[_VALUES[byte % 16], _VALUES[byte // 16]] for byte in range(256)
 _LARGEST_SCALE_CODE = 0x7E
 # The scales that the weight quantiser tries, in e4m3 steps from amax / 6. Further ones almost never win.
 _SEARCH_STEPS = (0, -2, -1, 1, 2, 3, 4, 5, 6)
+# Values searched at once. With more, the temporaries leave the cache and the allocator maps fresh pages for each.
+_SEARCH_SLAB = 1 << 18
 
 
 def _blocks(rows: paddle.Tensor) -> paddle.Tensor:
@@ -91,7 +93,9 @@ def quantize_weights(weights: paddle.Tensor) -> list[paddle.Tensor]:
         amax = magnitudes.max().reshape([1])
         limit = paddle.full_like(amax, FP4_MAX * FP8_MAX)
         amax = paddle.where(amax > LEAST_MULTIPLIER, amax, limit)
-        scales = _search_scales(magnitudes, limit / amax)
+        rows = max(1, _SEARCH_SLAB // matrix.shape[1])
+        slabs = (magnitudes[start : start + rows] for start in range(0, matrix.shape[0], rows))
+        scales = paddle.concat([_search_scales(slab, limit / amax) for slab in slabs])
         codes = _pack(_levels(magnitudes, code_values(scales), limit / amax), blocks)
         parts.append((codes.unsqueeze(0), scales.squeeze(2).unsqueeze(0), amax / limit))
     return [paddle.concat(part) for part in zip(*parts, strict=True)]
