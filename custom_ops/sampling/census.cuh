@@ -29,9 +29,9 @@ class Census {
     atomicAdd(reinterpret_cast<uint32_t*>(storage_->counts) + CellOf(prob), 1);
   }
 
-  // A block barrier must come before this, and another after it.
-  __device__ void SumOctaves(const Team& team) const {
-    for (int octave = team.warp; octave < 32; octave += NumWarps()) {
+  // Warps share the octaves out among them. A block barrier must come before this, and another after it.
+  __device__ void SumOctaves(int first, int step) const {
+    for (int octave = first; octave < 32; octave += step) {
       const float2 lane = BoundCells(octave, 32 * 128), bounds{WarpSum(lane.x), WarpSum(lane.y)};
       if (Lane() == 0) storage_->octave_bounds[octave] = bounds;
     }

@@ -24,7 +24,7 @@ __device__ __forceinline__ void Store(const float (&values)[kLaneEntries], float
   }
 }
 
-__global__ void __launch_bounds__(kMaxWarps * 32) FilterKernel(const FilterParams params, const RowSplit split) {
+__global__ void __launch_bounds__(kMaxWarps * 32, 2) FilterKernel(const FilterParams params, const RowSplit split) {
   __shared__ TeamStorage storage;
   extern __shared__ Tile tiles[];
   Team team(storage, split.num_blocks);

@@ -200,37 +200,55 @@ class Row {
     floor = extremes.least;
   }
 
-  // Calls visit(weight) for every weight of `least` or more in this lane's chunk of a tile, and for some smaller ones.
-  // A chunk is read again if it may hide such a weight; with `listed_only`, its two largest must do.
-  template <typename Visit>
-  __device__ void ForEachWeight(int tile, float least, Visit visit, bool listed_only = false) const {
-    const Chunk chunk = tiles[tile].chunks[Lane()];
-    if (!__any_sync(kFullWarp, chunk.first >= least)) return;
-    const bool reread = !listed_only && LargestHidden(chunk) >= least;
-    visit(reread ? 0 : chunk.first);
-    visit(reread ? 0 : chunk.second);
-    if (!__any_sync(kFullWarp, reread)) return;
-    ForEachSheet(tile, [&](int start) {
-      Entries values;
-      Load(values, start, reread);
-#pragma unroll
-      for (const float value : values) visit(weigh(value));
+  // Calls visit(weight) for every weight of `least` or more in this lane's chunks, and for some smaller ones, and
+  // finish(tile) after each chunk. A chunk is read again if it may hide such a weight, unless `listed_only`.
+  template <typename Visit, typename Finish>
+  __device__ void ForEachWeight(float least, bool listed_only, Visit visit, Finish finish) const {
+    unsigned to_read = 0, turn = 1;  // a bit for each of the warp's tiles
+    ForEachTile([&](int tile) {
+      const Chunk chunk = tiles[tile].chunks[Lane()];
+      const bool hides = !listed_only && LargestHidden(chunk) >= least;
+      if (__any_sync(kFullWarp, chunk.first >= least)) {
+        visit(hides ? 0 : chunk.first);
+        visit(hides ? 0 : chunk.second);
+      }
+      if (!hides) finish(tile);
+      to_read |= hides ? turn : 0;
+      turn *= 2;
     });
+    const unsigned any_reads = __reduce_or_sync(kFullWarp, to_read);
+    if (!any_reads) return;
+    // Lanes that share a tile share sectors. With few chunks to read, each lane going its own way saves more time.
+    const bool sparse = __reduce_max_sync(kFullWarp, __popc(to_read)) * 3 <= __popc(any_reads) * 2;
+    for (unsigned left = sparse ? to_read : any_reads; __any_sync(kFullWarp, left); left &= left - 1) {
+      const int tile = team.warp + max(__ffs(left) - 1, 0) * NumWarps();
+      const bool wanted = left & -left & to_read;
+      ForEachSheet(tile, [&](int start) {
+        Entries values;
+        Load(values, start, wanted);
+#pragma unroll
+        for (const float value : values) visit(weigh(value));
+      });
+      if (wanted) finish(tile);
+    }
+  }
+
+  template <typename Visit>
+  __device__ void ForEachWeight(float least, bool listed_only, Visit visit) const {
+    ForEachWeight(least, listed_only, visit, [](int) {});
   }
 
   // Drops the weights below `new_floor`.
   __device__ void RaiseFloor(float new_floor) {
     if (!(new_floor > floor)) return;
     floor = new_floor;
-    float warp_mass = 0;
-    ForEachTile([&](int tile) {
-      float sum = 0;
-      ForEachWeight(tile, floor, [&](float weight) {
-        if (weight >= floor) sum += weight;
-      });
+    float sum = 0, warp_mass = 0;
+    const auto add = [&](float weight) { sum += weight >= floor ? weight : 0; };
+    ForEachWeight(floor, /*listed_only=*/false, add, [&](int tile) {
       tiles[tile].chunks[Lane()].mass = sum;
-      warp_mass += SumTile(tile, sum);
+      sum = 0;
     });
+    ForEachTile([&](int tile) { warp_mass += SumTile(tile, tiles[tile].chunks[Lane()].mass); });
     mass = team.Total(warp_mass);
   }
 

@@ -10,6 +10,7 @@ namespace {
 // The reference draws by the same two rules.
 constexpr int kCandidates = 8;
 constexpr float kLeastTopPForCandidates = 0.5f;  // Below it, candidates fail too often to be worth their time.
+static_assert(kCandidates <= kMinWarps && kCandidates < kMaxWarps);
 
 // A row's limits and random numbers, which one warp fetches while the others start on the row.
 struct Request {
@@ -38,10 +39,8 @@ template <typename RowType>
 __device__ float MassAbove(const RowType& row, float candidate) {
   const float least = __int_as_float(__float_as_int(candidate) + 1);
   float mass = 0;
-  row.ForEachTile([&](int tile) {
-    row.ForEachWeight(tile, least, [&](float weight) {
-      if (weight >= least) mass += weight;
-    });
+  row.ForEachWeight(least, /*listed_only=*/false, [&](float weight) {
+    if (weight >= least) mass += weight;
   });
   return row.team.Total(WarpSum(mass)).total;
 }
@@ -69,14 +68,15 @@ __device__ float2 BoundMassAbove(const RowType& row, const float (&candidates)[4
 template <typename RowType>
 __device__ bool TryCandidates(const RowType& row, Request& request, float nucleus_mass, int64_t* id) {
   Team& team = row.team;
+  // The census knows nothing of a raised floor.
+  const bool use_census = row.census && !request.top_k && row.extremes.largest < Census::kEnd;
   int index = -1;
   if (team.warp < kCandidates) {
     index = FindEntry(row, request.uniforms[team.warp] * row.mass.total);
     if (Lane() == 0) request.candidates[team.warp] = index < 0 ? 0 : row.WeightAt(index);
+  } else if (use_census) {
+    row.census.SumOctaves(team.warp - kCandidates, NumWarps() - kCandidates);
   }
-  // The census knows nothing of a raised floor.
-  const bool use_census = row.census && !request.top_k && row.extremes.largest < Census::kEnd;
-  if (use_census) row.census.SumOctaves(team);
   const Record* records = team.Exchange<kCandidates>([&](Record& record) {
     if (Lane() < kCandidates) record.values[Lane()] = request.candidates[Lane()];
   });
@@ -107,7 +107,7 @@ __device__ bool TryCandidates(const RowType& row, Request& request, float nucleu
 }
 
 template <typename T, typename Weigh>
-__global__ void __launch_bounds__(kMaxWarps * 32) SampleKernel(const SampleParams params, const RowSplit split) {
+__global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SampleParams params, const RowSplit split) {
   __shared__ TeamStorage storage;
   __shared__ Request request;
   extern __shared__ Census::Storage dynamic_storage[];  // The census, if there is one, and then the tiles.

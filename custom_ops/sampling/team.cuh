@@ -12,7 +12,7 @@ namespace paddle_moe::sampling {
 
 constexpr int kMaxBlocks = 16;
 constexpr int kMinWarps = 8;
-constexpr int kMaxWarps = 32;
+constexpr int kMaxWarps = 16;
 constexpr int kBins = 32;
 constexpr int kRecordWords = kBins + 4;
 

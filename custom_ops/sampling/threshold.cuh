@@ -45,14 +45,13 @@ __device__ Histogram CountBins(const RowType& row, const Cost& cost, uint32_t lo
   TeamStorage& storage = team.storage;
   uint32_t* const column = &storage.histogram[0][Lane()];
   uint32_t least = ~0u, greatest = 0;
-  const auto count = [&](float weight) {
+  row.ForEachWeight(__uint_as_float(low), listed_only, [&](float weight) {
     const uint32_t depth = high - __float_as_uint(weight);  // Larger weights, NaN and negatives wrap out of range.
     least = min(least, depth);
     const bool inside = depth <= high - low;
     greatest = max(greatest, inside ? depth : 0);
     atomicAdd(column + (inside ? depth >> shift : kBins) * 32, cost(weight));
-  };
-  row.ForEachTile([&](int tile) { row.ForEachWeight(tile, __uint_as_float(low), count, listed_only); });
+  });
   const auto extremes = [](uint2 lane) {
     return uint2{__reduce_min_sync(kFullWarp, lane.x), __reduce_max_sync(kFullWarp, lane.y)};
   };
