@@ -421,21 +421,6 @@ def test_bad_arguments_are_refused(saved):
         FusedMoE.from_pretrained(saved, 1, "nvfp4_w4a4")
 
 
-PROSE = (
-    "The harbour town woke slowly in winter. Before dawn the baker lit her ovens, and the smell of bread drifted down "
-    "the narrow streets to the quay, where the fishermen were already checking their nets by lamplight. Nobody spoke "
-    "much at that hour. The boats went out one after another, and by the time the children walked to school they were "
-    "only specks against a grey horizon. In the afternoon the wind usually turned, bringing rain from the west, and "
-    "the shopkeepers pulled in their signs. An old teacher who had retired there kept a record of the weather for "
-    "forty years. He wrote down the temperature, the direction of the wind and the height of the tide, and he noticed "
-    "that the storms were arriving earlier than they had when he was young. At first the council ignored his letters. "
-    "Then, one November, the sea came over the wall and flooded the market square, and people began to ask what else "
-    "his notebooks might tell them. Engineers came from the city, measured the wall, and proposed raising it by a "
-    "metre. The work took three summers and cost far more than anyone had expected, but when the next great storm "
-    "arrived the streets stayed dry, and the baker opened her shop at the usual time."
-)
-
-
 @pytest.mark.download
 def test_granite_s_fp8_errors():
     """Real weights and activations. The expected medians come from a simulation of the format in PyTorch."""
@@ -446,7 +431,8 @@ def test_granite_s_fp8_errors():
             lambda _, inputs, output, index=index: seen.update({index: (inputs[0][0].numpy(), output[0].numpy())})
         )
     with torch.no_grad():
-        model(transformers.AutoTokenizer.from_pretrained(GRANITE)(PROSE, return_tensors="pt").input_ids[:, :256])
+        prose = (ROOT / "scripts/prose.txt").read_text()
+        model(transformers.AutoTokenizer.from_pretrained(GRANITE)(prose, return_tensors="pt").input_ids[:, :256])
     for index, (x, y) in seen.items():
         actual = array(FusedMoE.from_pretrained(GRANITE, index, weight_format="fp8")(tensor(x, "float32")))
         assert np.median(relative_error(actual, y, axis=1)) == pytest.approx(expected[index], rel=0.15)

@@ -1,11 +1,13 @@
 """`convert`, and the checkpoints that PaddleFormers writes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import pytest
 import torch
 from checkpoint_cases import make_model, read_tensors, run_tool
-from moe_cases import assert_same_bits
+from moe_cases import QWEN, assert_same_bits, float_weights, make_layer, tokens
 
 from paddle_moe import FusedMoE, convert
 
@@ -31,6 +33,30 @@ def test_paddleformers_converts_its_models_and_writes_checkpoints_that_load(erni
     assert layer.config == expected.config
     for name, value in expected.state_dict().items():
         assert_same_bits(layer.state_dict()[name], value)
+
+
+class Qwen3MoeSparseMoeBlock(paddle.nn.Layer):
+    """Holds bf16 weights as its namesake does, for machines without PaddleFormers."""
+
+    def __init__(self, device):
+        super().__init__()
+        sizes = {"hidden_size": QWEN.hidden_size, "moe_intermediate_size": QWEN.intermediate_size}
+        routing = {"num_experts": QWEN.num_experts, "num_experts_per_tok": QWEN.top_k, "norm_topk_prob": True}
+        self.config = SimpleNamespace(**sizes, **routing)
+        self.gate, self.experts = paddle.nn.Layer(), paddle.nn.Layer()
+        weights = {name: value.mT.contiguous() for name, value in float_weights(QWEN).items() if value.ndim > 1}
+        self.gate.weight, self.experts.gate_up_proj, self.experts.down_proj = (
+            paddle.nn.Parameter(weights[name].to(device)) for name in ("router", "gate_up", "down")
+        )
+
+
+def test_a_block_is_replaced_on_its_own_device(device):
+    model, x = paddle.nn.Sequential(Qwen3MoeSparseMoeBlock(device)), tokens(QWEN, 9).to(device)
+    expected = make_layer(QWEN, device, selection_bias=paddle.zeros([QWEN.num_experts]))
+    assert convert(model)["0"].backend == expected.backend
+    y, logits = model(x)
+    assert_same_bits(y, expected(x))
+    assert logits.shape == [9, QWEN.num_experts]
 
 
 def test_other_models_are_refused():

@@ -43,7 +43,7 @@ class CheckpointFiles:
         self._revision: str | None = None
         self._shards: dict[str, Any] = {}
         self._views: dict[str, paddle.Tensor] = {}
-        path = self._require(CONFIG)
+        path = self.require(CONFIG)
         self.settings = _read_json(path)
         if not self._is_local:  # The other files must be of the same commit, after which the cache names its folder.
             self._revision = path.parent.name
@@ -76,6 +76,12 @@ class CheckpointFiles:
         except AttributeError as error:
             dtype = shard.get_slice(name).get_dtype()
             raise ValueError(f"{self.where(name)}: {name} is {dtype}, a type that Paddle lacks") from error
+
+    def require(self, name: str) -> Path:
+        """A file of the checkpoint, downloaded if need be."""
+        if path := self._find(name):
+            return path
+        raise FileNotFoundError(f"{self.source} has no {name}")
 
     def companions(self) -> list[Path]:
         """The small files beside the weights, other than the config and indices."""
@@ -122,14 +128,9 @@ class CheckpointFiles:
                 ) from error
             return None
 
-    def _require(self, name: str) -> Path:
-        if path := self._find(name):
-            return path
-        raise FileNotFoundError(f"{self.source} has no {name}")
-
     def _open(self, shard: str) -> Any:
         if shard not in self._shards:
-            path = self._require(shard)
+            path = self.require(shard)
             try:
                 self._shards[shard] = safetensors.safe_open(path, framework="paddle", device="cpu")
             except safetensors.SafetensorError as error:
