@@ -31,9 +31,9 @@ LogitsPlan PlanLogits(const RouterParams& params, int num_sms) {
   const int experts = params.rule.num_experts, steps = CeilDiv(params.hidden, kStageDepth);
   LogitsPlan plan{};
   // Small tiles spread a few tokens' work; large ones spare L2 for many.
-  const bool many = params.num_tokens > 512;
+  const bool many = params.num_tokens > 256;
   plan.warpgroups = many ? 2 : 1;
-  plan.tile_experts = !many || experts <= 64 ? 64 : experts <= 128 ? 128 : 256;
+  plan.tile_experts = !many || experts <= 64 ? 64 : experts <= 128 || params.num_tokens <= 1024 ? 128 : 256;
   plan.stages = std::min((many ? 192 : 96) * 1024 / plan.stage_bytes(), kMaxStages);
   const int tiles =
       CeilDiv(params.num_tokens, plan.warpgroups * kWarpgroupTokens) * CeilDiv(experts, plan.tile_experts);
@@ -62,17 +62,26 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
   ReleaseNextKernel();
-  WaitForPreviousKernel();
 
   const int first_token = blockIdx.x * plan.warpgroups * kWarpgroupTokens, first_expert = blockIdx.y * kExperts;
   const int first_step = blockIdx.z * plan.split_steps;
   const int steps = min(plan.split_steps, CeilDiv(params.hidden, kStageDepth) - first_step);
+  // A prefetch is only a hint, so it may run ahead of whatever writes the weights.
+  if (blockIdx.x == 0 && threadIdx.x < min(steps, kMaxStages)) {
+    for (int term = 0; term < kRouterTerms && (term == 0 || term < __ldcv(params.used_terms)); ++term) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&weights, (first_step + threadIdx.x) * kStageDepth, first_expert, term);
+    }
+  }
+  __syncwarp();
+  WaitForPreviousKernel();
   const int used_terms = __ldcg(params.used_terms);
   RingCursor ring;
   if (warp == 4 * plan.warpgroups) {
     if (lane != 0) return;
     const auto load_term = [&](int term) {
+#pragma unroll 1
       for (int input_term = 0; input_term < params.input_terms; ++input_term) {
+#pragma unroll 1
         for (int step = first_step; step < first_step + steps; ++step, ring.Advance(plan.stages)) {
           constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
           uint8_t* const stage = stages + ring.stage * plan.stage_bytes();
@@ -86,6 +95,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
       }
     };
     load_term(0);  // without waiting for the count
+#pragma unroll 1
     for (int term = 1; term < used_terms; ++term) load_term(term);
     return;
   }
@@ -93,6 +103,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
   float sums[kExperts / 2];
   int previous_stage = 0;
   const int total_steps = __shfl_sync(kFullWarp, max(used_terms, 1), 0) * params.input_terms * steps;
+#pragma unroll 1
   for (int step = 0; step < total_steps; ++step, ring.Advance(plan.stages)) {
     const uint32_t stage = SharedAddress(stages) + ring.stage * plan.stage_bytes();
     const uint64_t a = SwizzledTileDescriptor(stage + warp / 4 * kWarpgroupTokens * 128);
@@ -109,11 +120,15 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
   cute::warpgroup_wait<0>();
   FenceRegisters(sums);
 #pragma unroll
-  for (int i = 0; i < kExperts / 2; i += 2) {
-    const int token = first_token + 16 * warp + lane / 4 + i % 4 * 4, expert = first_expert + i / 4 * 8 + lane % 4 * 2;
-    if (token >= params.num_tokens || expert >= plan.row_stride) continue;
-    const int64_t row = int64_t{blockIdx.z} * params.num_tokens + token;
-    *reinterpret_cast<float2*>(partials + row * plan.row_stride + expert) = {sums[i], sums[i + 1]};
+  for (int lower = 0; lower < 2; ++lower) {
+    const int token = first_token + 16 * warp + lane / 4 + 8 * lower, expert = first_expert + lane % 4 * 2;
+    if (token >= params.num_tokens) break;
+    float* const row = partials + (int64_t{blockIdx.z} * params.num_tokens + token) * plan.row_stride + expert;
+#pragma unroll
+    for (int j = 0; j < kExperts / 8; ++j) {
+      if (8 * j < plan.row_stride - expert)
+        reinterpret_cast<float2*>(row)[4 * j] = {sums[4 * j + 2 * lower], sums[4 * j + 2 * lower + 1]};
+    }
   }
 #endif
 }
@@ -123,41 +138,43 @@ template <int kPerLane>
 __global__ void __launch_bounds__(kChoiceThreads)
     ChoiceKernel(const __grid_constant__ RouterParams params, const __grid_constant__ LogitsPlan plan,
                  const float* partials, int block_tokens) {
-  __shared__ __align__(16) float logits[kChoiceThreads * kPerLane];
+  extern __shared__ __align__(16) float logits[];  // [splits, tokens, row_stride]; the first split takes the sums
   __shared__ __align__(16) float bias[32 * kPerLane];
   const int first_token = blockIdx.x * block_tokens, num_tokens = min(block_tokens, params.num_tokens - first_token);
   const int64_t split_stride = int64_t{params.num_tokens} * plan.row_stride;
   ReleaseNextKernel();
+  if (params.bias && 32 * threadIdx.x < params.rule.num_experts)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(params.bias + 32 * threadIdx.x));
   WaitForPreviousKernel();
   if (params.bias) {
+#pragma unroll 1
     for (int i = threadIdx.x; i < params.rule.num_experts; i += kChoiceThreads)
       CopyAsync4(SharedAddress(bias + i), params.bias + i);
   }
+  // With more splits than tokens, warps take splits; else threads take values.
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, values = num_tokens * plan.row_stride;
+  const int split_warps = plan.splits > block_tokens ? kChoiceThreads / 32 : 1, threads = kChoiceThreads / split_warps;
+#pragma unroll 1
+  for (int split = warp & (split_warps - 1); split < plan.splits; split += split_warps) {
+    const float* const source = partials + split * split_stride + int64_t{first_token} * plan.row_stride;
+#pragma unroll 2
+    for (int i = 4 * (threadIdx.x & (threads - 1)); i < values; i += 4 * threads)
+      CopyAsync16(SharedAddress(logits + split * values + i), source + i);
+  }
   CommitCopies();
-  const auto add_up = [&](auto vector, auto batch) {
-    constexpr int kWidth = sizeof(vector) / sizeof(float);
-    for (int i = kWidth * threadIdx.x; i < num_tokens * plan.row_stride; i += kWidth * kChoiceThreads) {
-      const float* const first = partials + int64_t{first_token} * plan.row_stride + i;
-      float sums[kWidth] = {};
-      for (int split = 0; split < plan.splits; split += batch) {
-        decltype(vector) terms[batch] = {};
-#pragma unroll
-        for (int j = 0; j < batch; ++j) {
-          if (split + j < plan.splits)
-            terms[j] = __ldcg(reinterpret_cast<const decltype(vector)*>(first + (split + j) * split_stride));
-        }
-#pragma unroll
-        for (int j = 0; j < batch * kWidth; ++j) sums[j % kWidth] += reinterpret_cast<const float*>(terms)[j];
-      }
-      *reinterpret_cast<decltype(vector)*>(logits + i) = BitCast<decltype(vector)>(sums);
-    }
-  };
-  block_tokens == 1 ? add_up(float(), std::integral_constant<int, kMaxSplits>())
-                    : add_up(float4(), std::integral_constant<int, 4>());
   WaitForCopies<0>();
   __syncthreads();
+  if (plan.splits > 1) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < values; i += kChoiceThreads) {
+      float sum = 0;
+#pragma unroll 8
+      for (int split = 0; split < plan.splits; ++split) sum += logits[split * values + i];
+      logits[i] = sum;
+    }
+    __syncthreads();
+  }
 
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   if (warp >= num_tokens) return;
   const Choice choice =
       RouteToken<kPerLane>(logits + warp * plan.row_stride, params.bias ? bias : nullptr, params.rule);
@@ -194,10 +211,14 @@ void LaunchRouter(const RouterParams& params, void* scratch, cudaStream_t stream
   if (plan.tile_experts == 128) Launch<LogitsKernel<128>>(shape, stream, params, plan, tokens, weights, partials);
   if (plan.tile_experts == 256) Launch<LogitsKernel<256>>(shape, stream, params, plan, tokens, weights, partials);
 
-  const int block_tokens = params.num_tokens > 512 ? kChoiceThreads / 32 : 1;
+  constexpr int kMostSharedBytes = 48 * 1024;
+  const int token_bytes = plan.splits * plan.row_stride * sizeof(float);
+  const int block_tokens =
+      std::clamp(std::min(params.num_tokens / 256, kMostSharedBytes / token_bytes), 1, kChoiceThreads / 32);
   DispatchPerLane(experts, [&](auto per_lane) {
-    Launch<ChoiceKernel<per_lane>>({unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads}, stream, params,
-                                   plan, static_cast<const float*>(partials), block_tokens);
+    Launch<ChoiceKernel<per_lane>>(
+        {unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads, block_tokens * token_bytes}, stream,
+        params, plan, static_cast<const float*>(partials), block_tokens);
   });
 }
 
