@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kSegmentRows = 128;
+constexpr int kRunSegments = kRunRows / kSegmentRows;
 
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -37,17 +38,20 @@ __device__ int LiveRows(const int* groups, int rows) {
 }
 
 // A lane takes 128 rows, and neighbours with the same group join into runs. The whole warp calls this.
-__device__ Part ContiguousPart(const RowGroups& rows, int index) {
+__device__ Part ContiguousPart(const RowGroups& rows, int index, int tile_rows) {
   const int lane = threadIdx.x % 32, first_row = index * kSegmentRows;
   const int group = first_row < rows.num_rows ? rows.groups[first_row] : -1;
   const bool valid = uint32_t(group) < uint32_t(rows.num_groups);
   const int live = valid ? LiveRows(rows.groups + first_row, min(rows.num_rows - first_row, kSegmentRows)) : 0;
   const bool continues =
-      __shfl_up_sync(kFullWarp, live == kSegmentRows ? group : -1, 1) == group && valid && lane % kRunTiles > 0;
+      __shfl_up_sync(kFullWarp, live == kSegmentRows ? group : -1, 1) == group && valid && lane % kRunSegments > 0;
   const uint32_t starts = __ballot_sync(kFullWarp, !continues), later = starts >> lane >> 1;
   const int first = 31 - __clz(starts << (31 - lane)) - (31 - lane), last = later ? lane + __ffs(later) - 1 : 31;
   const int run_rows = (last - first) * kSegmentRows + __shfl_sync(kFullWarp, live, last);
-  return {{group, 0, first_row - (lane - first) * kSegmentRows, run_rows}, valid, lane - first};
+  const int offset = (lane - first) * kSegmentRows;
+  return {{group, 0, first_row - offset, run_rows},
+          valid && (offset & (tile_rows - 1)) == 0,
+          CountTiles(offset, tile_rows)};
 }
 
 // `first_group` numbers the groups; slices of a dense product come after the weights' own.
@@ -62,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int index = threadIdx.x; index - int(threadIdx.x) < parts; index += kThreads) {
     Part part{};
     if (contiguous) {
-      part = ContiguousPart(rows, index);
+      part = ContiguousPart(rows, index, tile_rows);
     } else if (index < parts) {
       const int live = rows.layout == RowLayout::kMasked ? min(max(rows.groups[index], 0), capacity) : capacity;
       part = {{first_group + index, 0, index * capacity, live}, CountTiles(live, tile_rows)};
@@ -70,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
     int before, added;
     Scan(storage).ExclusiveSum(part.tiles, before, added);
     part.run.first_tile = total + before - part.run_offset;
-    if (part.tiles > 0) ListTiles(list, part.run, tile_rows, part.run_offset, contiguous ? kRunTiles : 1);
+    if (part.tiles > 0) ListTiles(list, part.run, tile_rows, part.run_offset, contiguous ? kRunSegments : 1);
     total += added;
     __syncthreads();
   }
@@ -131,7 +135,7 @@ const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaSt
 }  // namespace
 
 TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch) {
-  const int tiles = rows.num_rows / tile_rows + rows.num_groups;
+  const int tiles = rows.num_rows / std::min(tile_rows, kSegmentRows) + rows.num_groups;
   return {scratch.Take<TileRun>(tiles), scratch.Take<TileCounters>(1), scratch.Take<int>(tiles)};
 }
 
@@ -142,9 +146,12 @@ void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows
 void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
   const int columns = problem.weights.rows, column_tiles = CeilDiv(columns, kTileColumns);
   const int blocks = CeilDiv(problem.weights.depth, kScaleBlock), num_rows = problem.rows.num_rows;
-  const int tile_rows =
-      problem.rows.layout == RowLayout::kContiguous ? kSegmentRows : TileRowsFor(problem.expected_rows);
-  const int slice_blocks = SliceBlocks(problem, CeilDiv(num_rows, tile_rows) * column_tiles, blocks),
+  const bool contiguous = problem.rows.layout == RowLayout::kContiguous;
+  // Contiguous groups bring up to a segment of padding each.
+  const int usual_rows = contiguous ? std::max(num_rows / problem.rows.num_groups - kSegmentRows / 2, kSegmentRows)
+                                    : problem.expected_rows;
+  const int tile_rows = usual_rows > kSegmentRows ? PairedTileRowsFor(usual_rows) : TileRowsFor(usual_rows);
+  const int slice_blocks = SliceBlocks(problem, CeilDiv(num_rows, kSegmentRows) * column_tiles, blocks),
             slices = CeilDiv(blocks, slice_blocks);
 
   WgmmaProblem tiled{};

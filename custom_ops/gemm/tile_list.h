@@ -5,7 +5,7 @@
 
 namespace paddle_moe {
 
-// Up to kRunTiles consecutive row tiles of one group. They take each weight tile in turn, while it is in L2.
+// Consecutive row tiles of one group. They take each weight tile in turn, while it is in L2.
 struct alignas(16) TileRun {
   int group;
   int first_tile;
@@ -13,7 +13,8 @@ struct alignas(16) TileRun {
   int num_rows;
 };
 
-constexpr int kRunTiles = 16;
+// About as many rows as the SMs have weight rows in hand for them, which makes the most of L2.
+constexpr int kRunRows = 2048;
 
 // A group's rows start on a 32-byte sector of scales, so that no cache holds one tile's scales before they are written.
 // Progress is counted in rows padded likewise.
@@ -46,9 +47,9 @@ __device__ __forceinline__ void ListTiles(const TileList& list, const TileRun& w
                                           int step) {
 #pragma unroll 1
   for (int tile = first; tile * tile_rows < whole.num_rows; tile += step) {
-    const int start = tile / kRunTiles * kRunTiles;
-    list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + start, whole.first_row + start * tile_rows,
-                                          min(whole.num_rows - start * tile_rows, kRunTiles * tile_rows)};
+    const int start = tile * tile_rows / kRunRows * kRunRows;
+    list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + CountTiles(start, tile_rows),
+                                          whole.first_row + start, min(whole.num_rows - start, kRunRows)};
     list.progress[whole.first_tile + tile] = 0;
   }
 }

@@ -1,6 +1,8 @@
 // Block-FP8 weights, and how TMA sees them.
 #pragma once
 
+#include <algorithm>
+
 #include "common/tensor_map.h"
 
 namespace paddle_moe {
@@ -13,14 +15,14 @@ struct Fp8Weights {
   int groups, rows, depth;
 };
 
-// Its coordinates are (depth, row, 0, group), and a box is one scale block deep and `box_rows` of every half.
-inline CUtensorMap WeightMap(const Fp8Weights& weights, int halves, int box_rows) {
+// Its coordinates are (depth, row, half, group), and a box is one scale block deep.
+inline CUtensorMap WeightMap(const Fp8Weights& weights, int halves, int box_rows, int box_halves = 2) {
   if (!weights.codes) return {};
   const int64_t half_bytes = int64_t{weights.rows} * weights.depth;
   return MakeTensorMap(weights.codes, CU_TENSOR_MAP_DATA_TYPE_UINT8,
                        {{weights.depth, 1, kScaleBlock},
                         {weights.rows, weights.depth, box_rows},
-                        {halves, half_bytes, halves},
+                        {halves, half_bytes, std::min(halves, box_halves)},
                         {weights.groups, halves * half_bytes, 1}});
 }
 

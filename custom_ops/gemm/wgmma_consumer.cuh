@@ -5,6 +5,8 @@
 
 namespace paddle_moe {
 
+// Its options are fixed at compile time, because every instruction in the main loop shows in the time.
+template <bool kPaired, bool kPackedScales>
 class Consumer {
  public:
   __device__ Consumer(const WgmmaProblem& problem, const TensorMaps& maps, uint8_t* shared, Control& control, int warp)
@@ -23,12 +25,14 @@ class Consumer {
       }
       const int first_row = alone ? 0 : warpgroup_ * kWarpgroupRows;
       TileTotals totals = {};
-      const bool packed = (kind == ItemKind::kPlain ? problem_.plain : problem_.gated).input.packed_scales;
-      Multiply(Uniform(item.input_block), blocks, first_row, alone, packed, totals);
+      const bool packed =
+          kPackedScales && (kind == ItemKind::kPlain ? problem_.plain : problem_.gated).input.packed_scales;
+      Multiply(kPackedScales ? Uniform(item.input_block) : 0, blocks, first_row, alone, packed, totals);
       ArriveIf(threadIdx.x == (alone ? warpgroup_ * kWarpgroupThreads : 0), control_.loaded[slot.stage]);
       Store(item, kind, first_row, totals);
     });
     cute::tma_store_wait<0>();
+    if (kPaired) cute::cluster_sync();  // The other block may still arrive on this one's barriers.
   }
 
  private:
@@ -42,6 +46,7 @@ class Consumer {
     const uint64_t first_stage = SwizzledTileDescriptor(SharedAddress(shared_));
     const uint32_t rows_offset = (kWeightBytes + first_row * kScaleBlock) / 16;
     float partial[64];
+    bool arrived = false;
 #pragma unroll 1
     for (int block = first_block; block < first_block + blocks; ++block, ring_.Advance(config.stages)) {
       const uint32_t weights = uint32_t(first_stage) + ring_.stage * (StageBytes(config) / 16);
@@ -49,7 +54,7 @@ class Consumer {
         return (first_stage & ~0xffffffffull) | start;
       };  // 32-bit sums are cheaper.
       const StageScales& scales = control_.scales[ring_.stage];
-      control_.full[ring_.stage].wait(ring_.phase);
+      if (!arrived) control_.full[ring_.stage].wait(ring_.phase);
       float upper, lower;
       float2 weight_scales;
 #pragma unroll
@@ -62,6 +67,7 @@ class Consumer {
                       describe(weights + (half * kWeightBytes / 2 + depth) / 16), partial, depth > 0);
         }
         cute::warpgroup_commit_batch();
+        __syncwarp();  // Keeps ptxas from issuing the last product only after the loads below have returned.
         if (half == 0) {
           upper = ScaleFromWord(scales.rows[row], packed, block),
           lower = ScaleFromWord(scales.rows[row + 8], packed, block);
@@ -69,9 +75,16 @@ class Consumer {
         }
         const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
         const float factors[2] = {upper * weight_scale, lower * weight_scale};
+        if (half == 1) {  // Ask about the next stage while the products run.
+          RingCursor next = ring_;
+          next.Advance(config.stages);
+          arrived = __all_sync(kFullWarp, control_.full[next.stage].test_wait(next.phase));
+        }
         cute::warpgroup_wait<0>();
         FenceRegisters(partial);
-        if (half == 1) ArriveIf(lane <= alone, control_.empty[ring_.stage]);  // Alone, a warp arrives for two.
+        // A warp frees the stage for both blocks of a pair, and alone it arrives for two.
+        if (half == 1 && kPaired) ArriveIf(lane < 2 + 2 * alone, control_.empty[ring_.stage], lane % 2);
+        if (half == 1 && !kPaired) ArriveIf(lane <= alone, control_.empty[ring_.stage]);
 #pragma unroll
         for (int i = 0; i < 64; ++i) totals[half][i] = fmaf(partial[i], factors[i / 2 % 2], totals[half][i]);
       }
@@ -88,7 +101,8 @@ class Consumer {
       if (problem_.plain.column_tiles == 0) return;
       cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, warpgroup_);
       const int thread = threadIdx.x % kWarpgroupThreads;
-      AddReleaseIf(thread < item.run_tiles, problem_.tiles.progress + item.first_tile + thread, PaddedRows(rows));
+      AddReleaseIf(thread < item.run_tiles && rows > 0, problem_.tiles.progress + item.first_tile + thread,
+                   PaddedRows(rows));
     } else if (tile.num_rows > 0) {
       const PlainOutput& output = problem_.plain_output;
       if (output.addend) AddAddend(totals, tile, output);

@@ -24,7 +24,7 @@ struct Fp8Rows {
 #ifdef __CUDACC__
 // A float32 scale, or that of `block` in a word of four ue8m0 bytes.
 __device__ __forceinline__ float ScaleFromWord(uint32_t word, bool packed, int block) {
-  return __uint_as_float(__funnelshift_l(word, word, packed ? 23 - 8 * block : 0) & (packed ? 0x7f800000u : ~0u));
+  return __uint_as_float(packed ? __funnelshift_l(word, word, 23 - 8 * block) & 0x7f800000u : word);
 }
 #endif
 
@@ -54,17 +54,22 @@ struct PlainOutput {
 };
 
 struct WgmmaConfig {
-  int tile_rows;        // 64 or 128
+  int tile_rows;        // 64 or 128; or 256, for two blocks that share each load of weights
   int stages;           // of 128 along the depth
   int staging_buffers;  // 2 or 4 for each warp, of 16 rows by 128 bytes
-  int lag;              // row tiles from gate and up to the plain product; at least kRunTiles
+
+  __host__ __device__ bool paired() const { return tile_rows == 256; }
+  __host__ __device__ int block_rows() const { return paired() ? 128 : tile_rows; }
 };
 
 // An expert's rows vary round their mean, and a second tile reads its weights again.
 inline int TileRowsFor(int64_t mean_rows) { return mean_rows <= 40 ? 64 : 128; }
 
+// Sharing loads saves power, which limits large products. With few rows, it only halves the number of claims to spread.
+inline int PairedTileRowsFor(int64_t mean_rows) { return mean_rows < 64 ? TileRowsFor(mean_rows) : 256; }
+
 // Four stages fit either way; what is left goes to the staging buffers.
-inline WgmmaConfig TiledConfig(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2, INT32_MAX}; }
+inline WgmmaConfig TiledConfig(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2}; }
 
 struct WgmmaProblem {
   TileList tiles;

@@ -9,7 +9,7 @@ namespace paddle_moe {
 constexpr int kStageArrivals = 1 + 2 + kRowLoaderThreads;
 
 // The next tile is claimed this many blocks before the end of the current one, which covers the claim's latency.
-constexpr int kClaimLead = 3;
+constexpr int kClaimLead = 4;
 
 __device__ __forceinline__ void ArriveAfterCopies(Barrier& barrier) {
   cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
@@ -37,7 +37,9 @@ __device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const T
     const float* const scales =
         weights.scales + ((plain ? group : 2 * group + half) * row_blocks + row_block) * depth_blocks;
 
-    const int blocks = Uniform(item.blocks);
+    const CUtensorMap* const map = &maps.weights[plain][slice >= 0];
+    const bool multicast = Uniform(item.multicast);
+    const int blocks = Uniform(item.blocks), rank = cute::block_rank_in_cluster();
 #pragma unroll 1
     for (int index = 0; index < blocks; ++index, ring.Advance(config.stages)) {
       Barrier& full = control.full[ring.stage];
@@ -45,9 +47,19 @@ __device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const T
       control.empty[ring.stage].wait(ring.phase ^ 1);
       if (cute::elect_one_sync()) {
         full.arrive_and_expect_tx(kWeightBytes);
-        cute::SM90_TMA_LOAD_4D::copy(&maps.weights[plain][slice >= 0], reinterpret_cast<uint64_t*>(&full), hint,
-                                     shared + ring.stage * StageBytes(config), (first_block + index) * kScaleBlock,
-                                     first_row, 0, group);
+        auto* const arrived = reinterpret_cast<uint64_t*>(&full);
+        uint8_t* const stage = shared + ring.stage * StageBytes(config);
+        const int depth = (first_block + index) * kScaleBlock;
+        const auto row_of = [&](int part) { return first_row + (plain ? part * kTileColumns / 2 : 0); };
+        if (multicast) {
+          cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map, arrived, 0b11, hint, stage + rank * kWeightBytes / 2, depth,
+                                                 row_of(rank), plain ? 0 : rank, group);
+        } else {
+          cute::SM90_TMA_LOAD_4D::copy(map, arrived, hint, stage, depth, row_of(0), 0, group);
+          if (config.paired())
+            cute::SM90_TMA_LOAD_4D::copy(map, arrived, hint, stage + kWeightBytes / 2, depth, row_of(1), plain ? 0 : 1,
+                                         group);
+        }
       }
       if (lane < 2) {
         CopyAsync4(SharedAddress(&control.scales[ring.stage].weights) + 4 * half,
@@ -87,7 +99,7 @@ class RowLoader {
   }
 
   // The last row stands in for those past the tile's end.
-  static __device__ int Clamped(const WorkItem& item, int row) { return min(row, item.num_rows - 1); }
+  static __device__ int Clamped(const WorkItem& item, int row) { return max(min(row, item.num_rows - 1), 0); }
 
   static __device__ const float* ScalesOf(const Fp8Rows& input, const WorkItem& item, uint32_t row) {
     return input.scales + row * input.scale_row_stride + item.group * input.scale_group_gap;
@@ -113,8 +125,6 @@ class RowLoader {
       const int listed = item.first_row + Clamped(item, row);
       return input.source_rows ? __ldg(input.source_rows + listed) : listed;
     };
-    const int own_rows = (item.num_rows - thread_ / 8 + 7) / 8;
-    const uint32_t pitch = input.depth + input.row_gap;
     const uint8_t* rows[kPasses];
     const float* scales[CeilDiv(8 * kPasses, kRowLoaderThreads)];
 #pragma unroll
@@ -125,8 +135,7 @@ class RowLoader {
     ForStages(item, [&](uint8_t* stage, int block) {
       const uint32_t target = SharedAddress(stage) + kWeightBytes + SwizzledOffset(thread_ / 8, thread_);
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i)
-        CopyAsync16(target + i * 1024, rows[i], i < own_rows);  // Zeros draw less power.
+      for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 1024, rows[i]);
       CopyScales(scales, input, block);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) rows[i] += kScaleBlock;

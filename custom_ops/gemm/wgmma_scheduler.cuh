@@ -1,42 +1,25 @@
 // The order of the tiled kernel's work. One thread of each block claims tiles by number and posts them as items.
 //
-// When a launch has both products, a row tile's plain tiles follow its gate-up tiles by `lag` row tiles: long enough
-// for those to finish, and short enough that their output is still in L2. A lag of at least one run means that a tile
-// waits only for tiles that running blocks have claimed.
+// All gate-up tiles come before the plain ones, so a tile waits only for tiles that running blocks have claimed.
 #pragma once
 
 #include "gemm/wgmma_shared.cuh"
 
 namespace paddle_moe {
 
-struct TileNumber {
-  bool plain;
-  uint32_t index;  // among the product's own tiles
-};
-
-__device__ __forceinline__ TileNumber Interleave(const WgmmaProblem& problem, int num_tiles, uint32_t number) {
-  const uint32_t gated = problem.gated.column_tiles, plain = problem.plain.column_tiles;
-  const uint32_t lag = min(problem.config.lag, num_tiles);
-  if (number < lag * gated) return {false, number};
-  const uint32_t round = (number - lag * gated) / (gated + plain), step = (number - lag * gated) % (gated + plain);
-  if (round + lag >= num_tiles) return {true, number - num_tiles * gated};
-  return step < gated ? TileNumber{false, (round + lag) * gated + step}
-                      : TileNumber{true, round * plain + step - gated};
-}
-
-// The tiles of a run go column by column.
-__device__ __forceinline__ WorkItem PlaceTile(const WgmmaProblem& problem, TileNumber number) {
-  const Product& product = number.plain ? problem.plain : problem.gated;
-  const int in_run = number.index / product.column_tiles;
-  const bool dependent = number.plain && problem.gated.column_tiles > 0;
+// Tile `index` of a product. Those of a run go column by column.
+__device__ __forceinline__ WorkItem PlaceTile(const WgmmaProblem& problem, bool plain, uint32_t index) {
+  const Product& product = plain ? problem.plain : problem.gated;
+  const int in_run = index / product.column_tiles;
+  const bool dependent = plain && problem.gated.column_tiles > 0;
   const auto run = BitCast<TileRun>(__ldcg(reinterpret_cast<const int4*>(problem.tiles.runs + in_run)));
   const int progress = dependent ? LoadProgress(problem.tiles.progress + in_run) : 0;
 
   const int tile_rows = problem.config.tile_rows;
   const uint32_t run_tiles = CountTiles(run.num_rows, tile_rows),
-                 within = number.index - run.first_tile * product.column_tiles;
+                 within = index - run.first_tile * product.column_tiles;
   const int row_tile = within % run_tiles, finished = PaddedRows(run.num_rows) * problem.gated.column_tiles;
-  WorkItem item{number.plain ? ItemKind::kPlain : ItemKind::kGated, WorkItem::kBoth};
+  WorkItem item{plain ? ItemKind::kPlain : ItemKind::kGated, WorkItem::kBoth};
   item.blocks = CeilDiv(uint32_t(product.input.depth), kScaleBlock);
   item.column_tile = within / run_tiles;
   item.first_row = item.input_row = run.first_row + row_tile * tile_rows;
@@ -54,26 +37,61 @@ __device__ __forceinline__ WorkItem PlaceTile(const WgmmaProblem& problem, TileN
   return item;
 }
 
-// Claims as late as it can, so that blocks finish together.
+// This block's part of a pair's tile. With rows for only one block, the two take this column tile and the next instead.
+__device__ __forceinline__ void ShareTile(const WgmmaProblem& problem, int rank, WorkItem& item) {
+  const int block_rows = problem.config.block_rows();
+  item.multicast = item.num_rows > block_rows;
+  if (item.multicast) {
+    item.first_row += rank * block_rows;
+    item.input_row += rank * block_rows;
+    item.num_rows = min(item.num_rows - rank * block_rows, block_rows);
+  } else if (item.column_tile + rank < (item.kind == ItemKind::kPlain ? problem.plain : problem.gated).column_tiles) {
+    item.column_tile += rank;
+  } else {
+    item.num_rows = 0;  // It still has to pass through the stages.
+  }
+}
+
+// Claims as late as it can, so that blocks finish together. The first block of a pair claims for both.
 __device__ __forceinline__ void Schedule(const WgmmaProblem& problem, Control& control) {
-  int number = atomicAdd(problem.next_item, 1), turn = 0;
-  const int num_tiles = __ldcg(&problem.tiles.counters->num_tiles);
-  RingCursor slot;
-  const auto post = [&](const WorkItem& item) {
+  const bool paired = problem.config.paired();
+  const int rank = cute::block_rank_in_cluster();
+  RingCursor slot, claim_slot;
+  const auto claim = [&] {
+    if (rank == 0) return atomicAdd(problem.next_item, 1);
+    control.claimed[claim_slot.stage].arrive_and_expect_tx(sizeof(int));
+    control.claimed[claim_slot.stage].wait(claim_slot.phase);
+    return control.claims[claim_slot.stage];
+  };
+  const auto post = [&](int number, const WorkItem& item) {
+    if (paired && rank == 0) {
+      cute::store_shared_remote(number, SharedAddress(control.claims + claim_slot.stage),
+                                SharedAddress(control.claimed + claim_slot.stage), 1);
+    }
+    claim_slot.Advance(kClaimSlots);
     control.retired[slot.stage].wait(slot.phase ^ 1);
     control.items[slot.stage] = item;
     control.posted[slot.stage].arrive();
     slot.Advance(kQueueSlots);
   };
-  for (uint32_t phase = 0; number < num_tiles * (problem.gated.column_tiles + problem.plain.column_tiles); phase ^= 1) {
-    WorkItem item = PlaceTile(problem, Interleave(problem, num_tiles, number));
+
+  int number = claim(), turn = 0;
+  const int num_tiles = __ldcg(&problem.tiles.counters->num_tiles),
+            gated_tiles = num_tiles * problem.gated.column_tiles;
+  for (uint32_t phase = 0; number < gated_tiles + num_tiles * problem.plain.column_tiles; number = claim()) {
+    const bool plain = number >= gated_tiles;
+    WorkItem item = PlaceTile(problem, plain, plain ? number - gated_tiles : number);
+    if (paired) {
+      if (item.num_rows <= problem.config.block_rows() && item.column_tile % 2 == 1) continue;
+      ShareTile(problem, rank, item);
+    }
     // Taking turns at small tiles lets one warpgroup's epilogue run under the other's products.
     if (item.num_rows <= kWarpgroupRows) item.owner = turn ^= 1;
-    post(item);
+    post(number, item);
     control.wanted.wait(phase);
-    number = atomicAdd(problem.next_item, 1);
+    phase ^= 1;
   }
-  post({ItemKind::kStop});
+  post(number, {ItemKind::kStop});
 }
 
 }  // namespace paddle_moe

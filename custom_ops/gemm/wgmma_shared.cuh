@@ -15,6 +15,7 @@ constexpr int kWarpRows = 16;
 constexpr int kRowBoxRows = 32;
 constexpr int kMaxStages = 4;
 constexpr int kQueueSlots = 4;
+constexpr int kClaimSlots = 8;  // The stages keep a pair's blocks closer together than this.
 constexpr int kWeightBytes = kTileColumns * kScaleBlock;
 constexpr int kStagingBytes = kWarpRows * 128;
 
@@ -37,6 +38,7 @@ struct alignas(16) WorkItem {
   int group;
   int first_tile, run_tiles;   // of its run
   int awaited;                 // the run's progress to wait for before reading the input, or 0
+  bool multicast;              // the other block of the pair has the same weights
   int input_row, input_block;  // where a plain tile's input starts
 };
 
@@ -50,13 +52,15 @@ struct Control {
   StageScales scales[kMaxStages];
   Barrier full[kMaxStages], empty[kMaxStages];
   Barrier posted[kQueueSlots], retired[kQueueSlots];
-  Barrier loaded[kQueueSlots];  // the item's last stage has arrived
-  Barrier wanted;               // the loads of the last item posted are nearly all issued
+  Barrier loaded[kQueueSlots];   // the item's last stage has arrived
+  Barrier claimed[kClaimSlots];  // the first block of a pair has passed its claim on
+  int claims[kClaimSlots];
+  Barrier wanted;  // the loads of the last item posted are nearly all issued
 };
 
 // Shared memory holds the stages (weights, then rows), the consumer warps' staging buffers, and the Control.
 __host__ __device__ inline int StageBytes(const WgmmaConfig& config) {
-  return kWeightBytes + config.tile_rows * kScaleBlock;
+  return kWeightBytes + config.block_rows() * kScaleBlock;
 }
 
 __host__ __device__ inline int StagingOffset(const WgmmaConfig& config, int warp) {
@@ -75,6 +79,15 @@ __device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier) {
                    SharedAddress(&barrier)),
                "r"(int{chosen})
                : "memory");
+}
+
+// Likewise, on the barrier's twin in block `rank` of the cluster.
+__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier, uint32_t rank) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 twin; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 twin, %0, %2;"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(SharedAddress(&barrier)),
+      "r"(int{chosen}), "r"(rank)
+      : "memory");
 }
 
 // Hands each posted item to `work(item, kind, slot)`, then retires it. Whole warps call this.

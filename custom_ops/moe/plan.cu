@@ -28,9 +28,9 @@ StreamConfig PlanStream(int tiles, int depth_blocks, int num_sms) {
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   ExpertsPlan plan{};
   const int64_t mean_rows = int64_t{shape.num_tokens} * shape.top_k / shape.num_experts;
-  plan.tiled = TiledConfig(TileRowsFor(mean_rows));
+  plan.tiled = TiledConfig(PairedTileRowsFor(mean_rows));
   // One launch saves a drain and a refill; but signalling stalls a warpgroup, which costs more once arithmetic limits.
-  plan.one_launch = mean_rows < 256;
+  plan.one_launch = mean_rows < 384;
 
   // The tiled kernel is the faster one as soon as it has tiles for every SM.
   const int64_t gate_up_tiles = shape.pairs() * shape.slice_width() / kScaleBlock;
