@@ -114,13 +114,14 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
         for source in sorted(SOURCES.glob(f"*/*.{rule}")):
             names.append(f"{source.relative_to(SOURCES)}.o")
             lines.append(f"build {names[-1]}: {rule} {escaped(source)}")
+    lines.append(f"build kernels: phony {' '.join(objects['cu'])}")
     lines.append(f"build bindings: phony {' '.join(objects['cc'])}")
     lines.append(f"build {extension.LIBRARY.name}: link {' '.join(objects['cu'] + objects['cc'])}")
     return "\n".join(lines) + "\n"
 
 
 def compile_goal(goal: str, folder: Path, targets: list[str], gpu_wheel: bool) -> None:
-    """Bring one ninja goal in `folder` up to date: the library's file name, "bindings", or an object file."""
+    """Bring one ninja goal in `folder` up to date: the library's file name, "kernels", "bindings" or an object file."""
     nvcc = find_nvcc()
     if nvcc is None:
         raise BuildError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to where it is.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.jit.marker import unified
+from paddle.jit.marker import force_dynamic, unified
 
 from paddle_moe import extension
 
@@ -51,3 +51,21 @@ def run(name: str, reference: Callable[..., Any], *args: Any) -> Any:
     if extension.capability(args[0]):
         return without_backward(call_kernel, name, *args)
     return without_backward(call_reference, reference, *args)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `to_static` run `function` as it is: into the graph with `full_graph`, else eagerly between graphs.
+
+    Its bytecode tracer cannot follow argument checks, and fails on frozen dataclasses.
+    """
+
+    @force_dynamic
+    @unified(for_sot=False)
+    def call(*args: Any, **options: Any) -> Any:
+        tracer = paddle.base.core.set_eval_frame(None)
+        try:
+            return function(*args, **options)
+        finally:
+            paddle.base.core.set_eval_frame(tracer)
+
+    return call

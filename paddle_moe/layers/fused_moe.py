@@ -12,9 +12,9 @@ from paddle_moe import checkpoints
 from paddle_moe.backends import BACKENDS
 from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MoEConfig
-from paddle_moe.dispatch import without_backward
+from paddle_moe.dispatch import untraced, without_backward
 from paddle_moe.formats import FORMATS, Experts, TensorSpec
-from paddle_moe.layers.quantized import QuantizedLayer, State, as_stored, untraced
+from paddle_moe.layers.quantized import QuantizedLayer, State, as_stored
 from paddle_moe.parallel import deepep, modes
 from paddle_moe.parallel.collectives import agreed
 from paddle_moe.parallel.local import LocalExperts

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.jit.marker import force_dynamic, unified
 
 from paddle_moe import extension
 from paddle_moe.backends import choose_backend
@@ -24,24 +23,6 @@ def as_stored(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddle.
     if value.dtype != spec.dtype:
         value = value.view(spec.dtype) if is_codes else value.astype(spec.dtype)
     return value.clone() if value.data_ptr() % 16 else value
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Have `to_static` run `function` as it is: into the graph with `full_graph`, else eagerly between graphs.
-
-    Its bytecode tracer cannot follow a layer's checks, and fails on frozen dataclasses.
-    """
-
-    @force_dynamic
-    @unified(for_sot=False)
-    def call(*args: Any) -> Any:
-        tracer = paddle.base.core.set_eval_frame(None)
-        try:
-            return function(*args)
-        finally:
-            paddle.base.core.set_eval_frame(tracer)
-
-    return call
 
 
 class QuantizedLayer(paddle.nn.Layer):

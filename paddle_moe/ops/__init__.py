@@ -49,3 +49,4 @@ __all__ = [
     "top_k_renorm_probs",
     "top_k_top_p_sampling",
 ]
+from paddle_moe.ops import deep_gemm as deep_gemm

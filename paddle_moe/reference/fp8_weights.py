@@ -58,4 +58,5 @@ def code_values(codes: paddle.Tensor) -> paddle.Tensor:
 
 def dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
     _, rows, depth = codes.shape
-    return _from_blocks(_as_blocks(code_values(codes)) * scales.unsqueeze([2, 4]), rows, depth)
+    values = code_values(codes) if codes.dtype == paddle.uint8 else codes
+    return _from_blocks(_as_blocks(values) * scales.unsqueeze([2, 4]), rows, depth)

@@ -13,13 +13,13 @@ from paddle_moe.reference.tensors import length_of
 from paddle_moe.router import Router, join_terms
 
 
-def _tokens(x: paddle.Tensor) -> paddle.Tensor:
+def token_rows(x: paddle.Tensor) -> paddle.Tensor:
     """[..., hidden] as float32 [tokens, hidden], holding 16-bit values."""
     rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
     return round_to(rows, "bfloat16" if x.dtype == paddle.float32 else x.dtype)
 
 
-def _like_tokens(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
+def shaped_like(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
     """[tokens, any] with the leading axes of `x`."""
     leading = [length_of(x, axis) for axis in range(x.ndim - 1)]
     return rows.reshape([*leading, rows.shape[1]])
@@ -36,7 +36,7 @@ def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor, limit: float | N
     return [gate, up] if limit is None else [gate.clip(max=limit), up.clip(-limit, limit)]
 
 
-def _expert(
+def apply_expert(
     config: MoEConfig,
     weight_format: WeightFormat,
     scale: paddle.Tensor | None,
@@ -54,7 +54,7 @@ def _each_scale(activation_scales: paddle.Tensor | None) -> list[paddle.Tensor |
     return [None, None] if activation_scales is None else paddle.split(activation_scales, 2)
 
 
-def _routed_sum(
+def routed_sum(
     inputs: paddle.Tensor,
     ids: paddle.Tensor,
     weights: paddle.Tensor,
@@ -86,13 +86,13 @@ def unquantized(
         gate_up, down = matrices(index)
         return paddle.matmul(swiglu(*_gate_and_up(inputs, gate_up, config.swiglu_limit)), down, transpose_y=True)
 
-    tokens = _tokens(x)
-    total = _routed_sum(tokens, topk_ids, topk_weights, config.num_experts, expert)
-    return _like_tokens(total + expert(tokens, None) if config.shared_intermediate_size else total, x)
+    tokens = token_rows(x)
+    total = routed_sum(tokens, topk_ids, topk_weights, config.num_experts, expert)
+    return shaped_like(total + expert(tokens, None) if config.shared_intermediate_size else total, x)
 
 
 def route(x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
-    return [_like_tokens(chosen, x) for chosen in _choose(_tokens(x), config, router)]
+    return [shaped_like(chosen, x) for chosen in _choose(token_rows(x), config, router)]
 
 
 def experts(
@@ -105,9 +105,9 @@ def experts(
     activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     token_scale, hidden_scale = _each_scale(activation_scales)
-    inputs = weight_format.round_activations(_tokens(x), token_scale)
-    expert = functools.partial(_expert, config, weight_format, hidden_scale, routed)
-    return _like_tokens(_routed_sum(inputs, topk_ids, topk_weights, config.num_experts, expert), x).astype(x.dtype)
+    inputs = weight_format.round_activations(token_rows(x), token_scale)
+    expert = functools.partial(apply_expert, config, weight_format, hidden_scale, routed)
+    return shaped_like(routed_sum(inputs, topk_ids, topk_weights, config.num_experts, expert), x).astype(x.dtype)
 
 
 def forward(
@@ -119,10 +119,10 @@ def forward(
     shared: Experts | None,
     activation_scales: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    tokens, (token_scale, hidden_scale) = _tokens(x), _each_scale(activation_scales)
+    tokens, (token_scale, hidden_scale) = token_rows(x), _each_scale(activation_scales)
     inputs = weight_format.round_activations(tokens, token_scale)
-    expert = functools.partial(_expert, config, weight_format, hidden_scale, routed)
-    total = _routed_sum(inputs, *_choose(tokens, config, router), config.num_experts, expert)
+    expert = functools.partial(apply_expert, config, weight_format, hidden_scale, routed)
+    total = routed_sum(inputs, *_choose(tokens, config, router), config.num_experts, expert)
     if shared is not None:
-        total = total + _expert(config, weight_format, hidden_scale, shared, inputs, 0)
-    return _like_tokens(total, x).astype(x.dtype)
+        total = total + apply_expert(config, weight_format, hidden_scale, shared, inputs, 0)
+    return shaped_like(total, x).astype(x.dtype)

@@ -9,7 +9,7 @@ from paddle_moe.formats import FORMATS, Experts, Fp8Format, WeightFormat
 from paddle_moe.parallel.messages import MessageLayout, Payload
 from paddle_moe.parallel.shard import deal
 from paddle_moe.reference import fp8
-from paddle_moe.reference.moe import _expert, _routed_sum, _tokens
+from paddle_moe.reference.moe import apply_expert, routed_sum, token_rows
 from paddle_moe.reference.tensors import indices_along
 
 
@@ -18,7 +18,7 @@ def _payload_bytes(x: paddle.Tensor, payload: Payload) -> list[paddle.Tensor]:
         return [x.astype("bfloat16").contiguous().view("uint8")]
     weight_format = FORMATS["fp8" if payload == Payload.FP8 else "fp8_ue8m0"]
     assert isinstance(weight_format, Fp8Format)
-    blocks = fp8.split_blocks(_tokens(x))
+    blocks = fp8.split_blocks(token_rows(x))
     parts = fp8.quantize_blocks(blocks, weight_format._block_range(fp8.block_amax(blocks)))
     return [part.view("uint8").flatten(1) for part in parts]
 
@@ -93,8 +93,8 @@ def quantized_experts(
     if 0 in codes.shape:
         return paddle.empty([0, config.hidden_size], "bfloat16", device=codes.place)
     inputs = _dequantize(codes, scales)[:, : config.hidden_size]
-    expert = functools.partial(_expert, config, weight_format, None, routed)
-    return _routed_sum(inputs, ids, weights, config.num_experts, expert).astype("bfloat16")
+    expert = functools.partial(apply_expert, config, weight_format, None, routed)
+    return routed_sum(inputs, ids, weights, config.num_experts, expert).astype("bfloat16")
 
 
 def masked_experts(

@@ -71,7 +71,7 @@ def _round_rows(rows: torch.Tensor) -> torch.Tensor:
     return ((blocks * 448 / amax).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(1)[:, : rows.shape[1]]
 
 
-def _expert(x: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
     """The format's result for `x`, stacked on the float32 one."""
 
     def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -96,9 +96,11 @@ def sample_results(
     sums = torch.zeros(2, *x.shape, device="cuda")
     for expert in ids.unique().tolist():
         taken, slots = (ids == expert).nonzero(as_tuple=True)
-        sums[:, taken] += weights[taken, slots, None] * _expert(x[taken], [buffers[name][expert] for name in names])
+        sums[:, taken] += weights[taken, slots, None] * apply_expert(
+            x[taken], [buffers[name][expert] for name in names]
+        )
     if whole and layer.config.shared_intermediate_size:
-        sums += _expert(x, [buffers[f"shared_{name}"][0] for name in names])
+        sums += apply_expert(x, [buffers[f"shared_{name}"][0] for name in names])
     expected, exact = sums.bfloat16().float()
     return rows, expected, exact
 

@@ -59,7 +59,7 @@ def _low_latency(experts: int, rows: int) -> Row:
     def check(y: paddle.Tensor) -> None:
         for expert in (0, experts // 2, experts - 1):
             tensors = [as_torch(getattr(layers[0], name))[expert] for name in NAMES]
-            _assert_close(as_torch(y)[expert, :rows], moe._expert(x[expert, :rows].float(), tensors)[0])
+            _assert_close(as_torch(y)[expert, :rows], moe.apply_expert(x[expert, :rows].float(), tensors)[0])
 
     calls = [functools.partial(layer.deepep_low_latency, recv_x, counts, rows) for layer in layers]
     row = measure(calls, check, flush_cache=False)
@@ -116,7 +116,7 @@ def _forward(ranks: int, tokens: int, capacity: int | None) -> Row:
         routed = local.experts(x, to_paddle(as_torch(ids) % experts), weights)
         tensors = [local.state_dict()[f"shared_experts.{name}"] for name in NAMES]
         rows = slice(0, None, -(-tokens // moe.SAMPLED_ROWS))
-        shared = moe._expert(as_torch(x)[rows].float(), list(map(as_torch, tensors)))[0]
+        shared = moe.apply_expert(as_torch(x)[rows].float(), list(map(as_torch, tensors)))[0]
         _assert_close(as_torch(y)[rows], as_torch(routed)[rows] + shared)
 
     with mock.patch.multiple(collectives, all_to_all=lambda rows, *_: rows, gather_on_host=lambda *_: table):

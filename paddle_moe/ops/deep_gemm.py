@@ -1,0 +1,141 @@
+"""Block-FP8 matrix products, under DeepGEMM's old and new names.
+
+Operands are `(codes, scales)` pairs with the depth last, and each call fills the caller's bf16 output. Scales are read
+in place, in any layout. They are float32, one for each 1 x 128 block of `a` and each 128 x 128 block of `b`; or int32
+words of four ue8m0 bytes along the depth, where `b` repeats a block's byte on each of its rows.
+"""
+
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_moe import dispatch, extension
+from paddle_moe.backends import choose_backend
+from paddle_moe.checks import FP8, check_choice, check_int, check_tensor
+from paddle_moe.reference import gemm
+from paddle_moe.reference.fp8 import num_blocks
+
+Operand = Sequence[paddle.Tensor]
+
+_SCALE_TYPES = (paddle.float32, paddle.int32)
+_MOST_ROWS = 1 << 24
+
+
+def _pair(name: str, operand: Operand) -> Operand:
+    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
+        raise TypeError(f"{name} must be a pair (codes, scales), not {type(operand).__name__}")
+    return operand
+
+
+@dispatch.untraced
+def _run(
+    a: Operand,
+    b: Operand,
+    out: paddle.Tensor,
+    groups: paddle.Tensor | None = None,
+    masked: bool = False,
+    addend: paddle.Tensor | None = None,
+    expected_rows: int = 1,
+) -> None:
+    (a_codes, a_scale), (b_codes, b_scale) = _pair("a", a), _pair("b", b)
+    *a_rows, depth = check_tensor("a's codes", a_codes, (FP8,), ("groups", "rows", "depth")[0 if masked else 1 :])
+    b_groups = [] if groups is None else [a_rows[0] if masked else "groups"]
+    *b_groups, columns, _ = check_tensor("b's codes", b_codes, (FP8,), [*b_groups, "columns", depth], a_codes)
+    check_int("the depth", depth, 16, multiple_of=16)
+    check_int("the number of columns", columns, 8, multiple_of=8)
+    if b_groups == [0] and not masked:
+        raise ValueError("b must have at least one group, not 0")
+    if a_rows[-1] * (a_rows[0] if masked else 1) > _MOST_ROWS:
+        raise ValueError(f"a must have at most {_MOST_ROWS} rows, not {a_rows}")
+
+    blocks, words = num_blocks(depth), -(-num_blocks(depth) // 4)
+    a_packed, b_packed = (getattr(scale, "dtype", None) == paddle.int32 for scale in (a_scale, b_scale))
+    padded_rows = [a_rows[-1] + -a_rows[-1] % 4]
+    scale_rows = padded_rows if groups is None and getattr(a_scale, "shape", [])[:1] == padded_rows else a_rows
+    check_tensor("a's scales", a_scale, _SCALE_TYPES, [*scale_rows, words if a_packed else blocks], a_codes)
+    block_shape = [columns, words] if b_packed else [num_blocks(columns), blocks]
+    check_tensor("b's scales", b_scale, _SCALE_TYPES, b_groups + block_shape, a_codes)
+    check_tensor("the output", out, (paddle.bfloat16,), [*a_rows, columns], a_codes)
+    if isinstance(out, paddle.Tensor) and out.size and (not out.is_contiguous() or out.data_ptr() % 16):
+        raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
+    if groups is not None:
+        check_tensor("masked_m" if masked else "m_indices", groups, (paddle.int32,), a_rows[:1], a_codes)
+    if addend is not None:
+        check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
+    choose_backend("auto", extension.capability(a_codes))
+    dispatch.run("fp8_gemm", gemm.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, expected_rows)
+
+
+def _check_recipe(recipe: Sequence[int] | None) -> None:
+    check_choice("recipe", recipe and tuple(recipe), (None, (1, 128, 128)))
+
+
+def fp8_gemm_nt(
+    a: Operand,
+    b: Operand,
+    d: paddle.Tensor,
+    c: paddle.Tensor | None = None,
+    recipe: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d = a @ b.T + c`, for `a` [rows, depth] and `b` [columns, depth]. `c` may be `d`.
+
+    Nothing is compiled and no scale is cast, so the last two arguments change nothing.
+    """
+    _check_recipe(recipe)
+    _run(a, b, d, addend=c)
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Operand,
+    b: Operand,
+    d: paddle.Tensor,
+    m_indices: paddle.Tensor,
+    recipe: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[r] = a[r] @ b[m_indices[r]].T`, for `a` [rows, depth] and `b` [groups, columns, depth].
+
+    A group's rows start on a multiple of 128. Rows marked -1 are undefined in `d`.
+    """
+    _check_recipe(recipe)
+    check_tensor("m_indices", m_indices, (paddle.int32,))
+    _run(a, b, d, m_indices)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Operand,
+    b: Operand,
+    d: paddle.Tensor,
+    masked_m: paddle.Tensor,
+    expected_m: int,
+    recipe: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[g, :masked_m[g]] = a[g, :masked_m[g]] @ b[g].T`, for `a` [groups, capacity, depth].
+
+    Other rows of `d` stay as they are. `expected_m`, the usual count, is a hint and never a bound.
+    """
+    _check_recipe(recipe)
+    check_tensor("masked_m", masked_m, (paddle.int32,))
+    check_int("expected_m", expected_m, 1)
+    _run(a, b, d, masked_m, masked=True, expected_rows=min(expected_m, _MOST_ROWS))
+
+
+def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: paddle.Tensor) -> None:
+    fp8_gemm_nt(lhs, rhs, out)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(
+    lhs: Operand, rhs: Operand, out: paddle.Tensor, m_indices: paddle.Tensor
+) -> None:
+    m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_masked(
+    lhs: Operand, rhs: Operand, out: paddle.Tensor, masked_m: paddle.Tensor, expected_m: int
+) -> None:
+    m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)

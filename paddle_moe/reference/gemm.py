@@ -1,0 +1,80 @@
+"""Products of block-FP8 rows and weights."""
+
+import math
+
+import paddle
+
+from paddle_moe.formats import FORMATS
+from paddle_moe.reference import fp8_weights
+from paddle_moe.reference.fp8 import BLOCK, num_blocks, split_blocks
+from paddle_moe.reference.moe import shaped_like, token_rows
+from paddle_moe.reference.tensors import indices_along, length_of, place_of
+
+_UE8M0_VALUES = [0.0] + [2.0**exponent for exponent in range(-126, 128)] + [math.inf]
+
+
+def _float_scales(scales: paddle.Tensor, blocks: int) -> paddle.Tensor:
+    if scales.dtype == paddle.float32:
+        return scales
+    words = scales.astype("int64") % 2**32
+    exponents = paddle.stack([words // 256**index % 256 for index in range(4)], axis=-1).flatten(-2)[..., :blocks]
+    return paddle.to_tensor(_UE8M0_VALUES, "float32", place_of(scales))[exponents]
+
+
+def _row_groups(a: paddle.Tensor, groups: paddle.Tensor) -> paddle.Tensor:
+    """Each row's group, or -1."""
+    if a.ndim == 2:
+        return groups
+    live = indices_along(a, 1).unsqueeze(0) < groups.astype("int64").unsqueeze(1)
+    return (live.astype("int64") * (indices_along(a, 0).unsqueeze(1) + 1) - 1).flatten()
+
+
+def fp8_gemm(
+    a: paddle.Tensor,
+    a_scale: paddle.Tensor,
+    b: paddle.Tensor,
+    b_scale: paddle.Tensor,
+    groups: paddle.Tensor | None,
+    addend: paddle.Tensor | None,
+    out: paddle.Tensor,
+    expected_rows: int,
+) -> None:
+    """Fills `out`, but for rows that have no group."""
+    if 0 in out.shape:
+        return
+    depth = a.shape[-1]
+    b = b if isinstance(b, paddle.Tensor) else b.astype("float32")  # A static graph cannot slice FP8.
+    row_scales = _float_scales(a_scale[..., : length_of(a, a.ndim - 2), :], num_blocks(depth)).flatten(0, -2)
+    rows = (split_blocks(a.astype("float32").flatten(0, -2)) * row_scales.unsqueeze(2)).flatten(1)[:, :depth]
+    weight_scales = _float_scales(
+        b_scale if b_scale.dtype == paddle.float32 else b_scale[..., ::BLOCK, :], num_blocks(depth)
+    )
+    if groups is None:
+        result = paddle.matmul(
+            rows, fp8_weights.dequantize(b.unsqueeze(0), weight_scales.unsqueeze(0))[0], transpose_y=True
+        )
+        result = result if addend is None else result + addend.astype("float32")
+    else:
+        result, row_groups = out.astype("float32").flatten(0, -2), _row_groups(a, groups)
+        for group in range(b.shape[0]):
+            chosen = paddle.nonzero(row_groups == group).flatten()
+            if chosen.shape[0] != 0:
+                weights = fp8_weights.dequantize(b[group : group + 1], weight_scales[group : group + 1])[0]
+                result = paddle.scatter(
+                    result, chosen, paddle.matmul(paddle.gather(rows, chosen), weights, transpose_y=True)
+                )
+    result = result.reshape(paddle.shape(out) if -1 in out.shape else out.shape).astype(out.dtype)
+    if isinstance(out, paddle.Tensor):
+        out.copy_(result, True)
+    else:
+        paddle.assign(result, out)
+
+
+def fp8_linear(
+    x: paddle.Tensor, weight: paddle.Tensor, weight_scale: paddle.Tensor, bias: paddle.Tensor | None
+) -> paddle.Tensor:
+    rows = FORMATS["fp8"].round_activations(token_rows(x))
+    result = paddle.matmul(
+        rows, fp8_weights.dequantize(weight.unsqueeze(0), weight_scale.unsqueeze(0))[0], transpose_y=True
+    )
+    return shaped_like(result if bias is None else result + bias, x).astype(x.dtype)
