@@ -125,6 +125,7 @@ class RowLoader {
       const int listed = item.first_row + Clamped(item, row);
       return input.source_rows ? __ldg(input.source_rows + listed) : listed;
     };
+    const uint32_t pitch = input.depth + input.row_gap;
     const uint8_t* rows[kPasses];
     const float* scales[CeilDiv(8 * kPasses, kRowLoaderThreads)];
 #pragma unroll
