@@ -1,3 +1,5 @@
+import sys
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -315,9 +317,23 @@ def zeros(*shape, dtype="bfloat16"):
         (lambda: ops.fused_swiglu_fp8_quant(zeros(2, 1, 384), zeros(2, dtype="int32"), 128), ValueError, "of 256"),
     ],
 )
-def test_bad_arguments(call, error, message):
+@pytest.mark.parametrize("with_kernels", [False, True])
+def test_bad_arguments(call, error, message, with_kernels, request, monkeypatch):
+    # Once the kernels are loaded, the checks try a quicker way first.
+    if with_kernels:
+        request.getfixturevalue("kernels")
+    else:
+        monkeypatch.delitem(sys.modules, "paddle_moe._kernels", raising=False)
     with pytest.raises(error, match=message):
         call()
+
+
+def test_backward_fails_instead_of_skipping_the_op():
+    x = zeros(1, 1, 16)
+    x.stop_gradient = False
+    output = ops.group_swiglu_with_masked(x, paddle.ones([1], "int32"))
+    with pytest.raises(Exception, match="no gradients"):
+        output.astype("float32").sum().backward()
 
 
 @pytest.mark.gpu
