@@ -39,8 +39,8 @@ def _run(
 ) -> None:
     (a_codes, a_scale), (b_codes, b_scale) = _pair("a", a), _pair("b", b)
     *a_rows, depth = check_tensor("a's codes", a_codes, (FP8,), ("groups", "rows", "depth")[0 if masked else 1 :])
-    b_groups = [] if groups is None else [a_rows[0] if masked else "groups"]
-    *b_groups, columns, _ = check_tensor("b's codes", b_codes, (FP8,), [*b_groups, "columns", depth], a_codes)
+    group_axis: list[int | str] = [] if groups is None else [a_rows[0] if masked else "groups"]
+    *b_groups, columns, _ = check_tensor("b's codes", b_codes, (FP8,), [*group_axis, "columns", depth], a_codes)
     check_int("the depth", depth, 16, multiple_of=16)
     check_int("the number of columns", columns, 8, multiple_of=8)
     if b_groups == [0] and not masked:
