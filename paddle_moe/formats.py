@@ -6,11 +6,12 @@ gate rows come before up rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_moe import dispatch
+from paddle_moe import dispatch, extension
 from paddle_moe.checks import FP8
 from paddle_moe.reference import fp8, fp8_weights, int8, nvfp4
 
@@ -27,6 +28,16 @@ CODE_TYPES = (paddle.uint8, paddle.int8, FP8)
 Experts = tuple[paddle.Tensor, ...]
 
 
+class Encoding(IntEnum):
+    """A format's weights, as the kernels number them."""
+
+    FP8 = 0
+    FP8_UE8M0 = 1
+    BF16 = 2
+    INT8 = 3
+    NVFP4 = 4
+
+
 class WeightFormat(ABC):
     """The first half of `names` belongs to gate and up, and the second half, in the same order, to down.
 
@@ -39,6 +50,7 @@ class WeightFormat(ABC):
 
     name: str
     names: tuple[str, ...]
+    encoding: Encoding
     calibrated = False
     width_block = 1
 
@@ -89,14 +101,15 @@ def _names(*suffixes: str) -> tuple[str, ...]:
     return tuple(f"{projection}_{suffix}" for projection in ("up_gate_proj", "down_proj") for suffix in suffixes)
 
 
-def _run(name: str, reference: Callable[..., Any], *args: Any) -> list[paddle.Tensor]:
-    return dispatch.call_reference(reference, *args)
+def _quantize(matrices: paddle.Tensor, encoding: Encoding, reference: Callable[..., Any]) -> list[paddle.Tensor]:
+    if extension.capability(matrices):
+        return dispatch.call_kernel("quantize_weights", matrices, int(encoding))
+    return dispatch.call_reference(reference, matrices)
 
 
 def quantize_fp8(weights: paddle.Tensor) -> list[paddle.Tensor]:
     """The uint8 codes of float [matrices, rows, depth], and a float32 scale for each 128 x 128 block."""
-    with paddle.no_grad():
-        return dispatch.run("quantize_weights", fp8_weights.quantize, weights)
+    return _quantize(weights, Encoding.FP8, fp8_weights.quantize)
 
 
 class Fp8Format(WeightFormat):
@@ -107,6 +120,7 @@ class Fp8Format(WeightFormat):
     """
 
     name = "fp8"
+    encoding = Encoding.FP8
     names = _names("weight", "weight_scale_inv")
     width_block = fp8.BLOCK
 
@@ -133,9 +147,10 @@ class Fp8Ue8m0Format(Fp8Format):
     """`fp8` with every scale rounded up to a power of two. The weights' scales are still stored as float32."""
 
     name = "fp8_ue8m0"
+    encoding = Encoding.FP8_UE8M0
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
-        return _run("quantize_weights_ue8m0", fp8_weights.quantize_ue8m0, matrices)
+        return _quantize(matrices, self.encoding, fp8_weights.quantize_ue8m0)
 
     def _block_range(self, amax: paddle.Tensor) -> paddle.Tensor:
         return fp8_weights.power_of_two_range(amax)
@@ -145,6 +160,7 @@ class Bf16Format(WeightFormat):
     """`weight` is bf16 [experts, out, in]. Activations are bf16."""
 
     name = "bf16"
+    encoding = Encoding.BF16
     names = _names("weight")
 
     def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
@@ -164,13 +180,14 @@ class Int8Format(WeightFormat):
     """
 
     name = "int8"
+    encoding = Encoding.INT8
     names = _names("weight", "weight_scale")
 
     def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
         return [TensorSpec([rows, depth], paddle.int8), TensorSpec([rows], paddle.float32)]
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
-        return _run("quantize_weights_int8", int8.quantize_weights, matrices)
+        return _quantize(matrices, self.encoding, int8.quantize_weights)
 
     def _dequantize(self, *tensors: paddle.Tensor) -> paddle.Tensor:
         codes, scales = tensors
@@ -189,6 +206,7 @@ class Nvfp4Format(WeightFormat):
     """
 
     name = "nvfp4"
+    encoding = Encoding.NVFP4
     names = _names("weight", "weight_scale", "weight_scale_2")
     width_block = nvfp4.BLOCK
 
@@ -197,7 +215,7 @@ class Nvfp4Format(WeightFormat):
         return [codes, scales, TensorSpec([1], paddle.float32)]
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
-        return _run("quantize_weights_nvfp4", nvfp4.quantize_weights, matrices)
+        return _quantize(matrices, self.encoding, nvfp4.quantize_weights)
 
     def quantize_for_export(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
         """vLLM and SGLang apply gate's global scale to up too, so the two share one."""

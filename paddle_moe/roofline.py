@@ -23,11 +23,11 @@ class Limits(NamedTuple):
         return max((work.bytes / self.bytes_per_us, "memory"), (work.flops / self.flops_per_us, "arithmetic"))
 
 
-def layer_work(config: MoEConfig, tokens: int, touched_experts: float, whole: bool) -> Work:
-    """Of `experts`, or of the `whole` forward. Touched FP8 weights, the input and the output each move once."""
+def layer_work(config: MoEConfig, tokens: int, touched_experts: float, whole: bool, weight_bytes: float = 1) -> Work:
+    """Of `experts`, or of the `whole` forward. Touched weights, the input and the output each move once."""
     hidden, shared = config.hidden_size, config.shared_intermediate_size if whole else 0
     router = config.num_experts * hidden if whole else 0
-    weights = 3 * hidden * (touched_experts * config.intermediate_size + shared)
+    weights = weight_bytes * 3 * hidden * (touched_experts * config.intermediate_size + shared)
     products = 3 * hidden * (config.top_k * config.intermediate_size + shared)
     # The router is 16-bit, so its bytes and its arithmetic count twice.
     return Work(weights + 2 * router + 4 * tokens * hidden, 2 * tokens * (products + 2 * router))

@@ -54,9 +54,12 @@ def float_weights(config, seed=0):
     return weights
 
 
-def make_layer(config, device="cpu", seed=0, **replaced):
+def make_layer(config, device="cpu", seed=0, weight_format="fp8", backend="auto", **replaced):
     weights = float_weights(config, seed) | replaced
-    return FusedMoE.from_weights(config, **{name: value.to(device) for name, value in weights.items()})
+    if weight_format == "nvfp4_w4a4":
+        weights["activation_scales"] = tensor([7 / 2688, 20 / 2688], "float32")
+    weights = {name: value.to(device) for name, value in weights.items()}
+    return FusedMoE.from_weights(config, **weights, weight_format=weight_format, backend=backend)
 
 
 shared_layer = functools.cache(make_layer)  # for tests that leave it unchanged
@@ -102,3 +105,30 @@ def assert_same_bits(first, second):
     assert first.dtype == second.dtype and first.shape == second.shape
     # Cloned, since a view with another element size starts at the wrong byte of a slice.
     np.testing.assert_array_equal(*(values.cpu().clone().view("uint8").numpy() for values in (first, second)))
+
+
+def assert_routes_alike(layer, reference, x, device):
+    """Returns which tokens chose the same experts; the others must have had a near tie."""
+    ids, weights = (value.cpu().numpy() for value in layer.route(x.to(device)))
+    expected_ids, expected_weights = (value.numpy() for value in reference.route(x))
+    same = (ids == expected_ids).all(axis=1)
+    np.testing.assert_allclose(weights[same], expected_weights[same], rtol=2e-5)
+    if not same.all():
+        state = {name: array(value) for name, value in reference.state_dict().items() if name.startswith("gate.")}
+        logits = array(x)[~same].astype(np.float64) @ state["gate.weight"].T
+        powers = np.exp(logits)
+        scores = powers / (1 + powers if layer.config.scoring == "sigmoid" else powers.sum(axis=1, keepdims=True))
+        merits = scores + state["gate.e_score_correction_bias"]
+        chosen, expected = (np.take_along_axis(merits, choice[~same], 1) for choice in (ids, expected_ids))
+        np.testing.assert_allclose(chosen, expected, atol=1e-5, rtol=0)
+    return same
+
+
+def assert_forward_matches(config, x, device, weight_format="fp8", backend="auto"):
+    layer = shared_layer(config, device, weight_format=weight_format, backend=backend)
+    reference = shared_layer(config, weight_format=weight_format)
+    same = assert_routes_alike(layer, reference, x, device)
+    y = layer(x.to(device))
+    assert y.dtype == x.dtype
+    exact = unquantized(config, x, *reference.route(x))
+    assert_matches(array(y)[same], array(reference(x))[same], exact[same])

@@ -422,7 +422,7 @@ def test_bad_arguments_are_refused(saved):
 
 
 @pytest.mark.download
-def test_granite_s_fp8_errors():
+def test_granite_s_errors():
     """Real weights and activations. The expected medians come from a simulation of the format in PyTorch."""
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).eval()
     expected, seen = {0: 0.026, 12: 0.052, 23: 0.020}, {}
@@ -436,3 +436,6 @@ def test_granite_s_fp8_errors():
     for index, (x, y) in seen.items():
         actual = array(FusedMoE.from_pretrained(GRANITE, index, weight_format="fp8")(tensor(x, "float32")))
         assert np.median(relative_error(actual, y, axis=1)) == pytest.approx(expected[index], rel=0.15)
+    # Without the search for each block's scale, this is 13.6%.
+    actual = array(FusedMoE.from_pretrained(GRANITE, 12, weight_format="nvfp4")(tensor(seen[12][0], "float32")))
+    assert np.median(relative_error(actual, seen[12][1], axis=1)) < 0.119

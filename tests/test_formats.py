@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import paddle
 import pytest
-from moe_cases import array, relative_error, tensor, uneven_normal
+from moe_cases import array, assert_same_bits, relative_error, tensor, uneven_normal
 
+from paddle_moe import FusedMoE, MoEConfig
 from paddle_moe.formats import FORMATS
 from paddle_moe.reference import nvfp4
 
@@ -82,3 +84,56 @@ def test_the_scale_search_never_loses_and_gains_a_tenth():
 def test_ue8m0_scales_are_the_least_powers_of_two():
     rounded, plain = (FORMATS[name].quantize(*uneven_experts())[1].numpy() for name in ("fp8_ue8m0", "fp8"))
     np.testing.assert_array_equal(rounded, np.exp2(np.ceil(np.log2(plain))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_ue8m0", "nvfp4", "int8"])
+def test_weights_are_quantised_as_on_the_cpu(gpu, name, dtype):
+    weights = uneven_experts(dtype)
+    actual = FORMATS[name].quantize(*(value.to(gpu) for value in weights))
+    for value, expected in zip(actual, FORMATS[name].quantize(*weights), strict=True):
+        assert_same_bits(value, expected)
+
+
+def layer_with_down(name, down, device, backend):
+    """One expert whose SwiGLU gives 16 for each input of 1 and 0 for each 0, so that one-hot tokens read `down` out."""
+    weight_format, config = FORMATS[name], MoEConfig(256, 256, 1, 1)
+    layer = FusedMoE.from_weights(
+        config,
+        None,
+        tensor([np.vstack([np.eye(256) * 32, np.eye(256) / 2])]),
+        tensor(np.zeros((1, 256, 256))),
+        weight_format=name,
+    )
+    state = layer.state_dict() | dict(zip(weight_format.names[-len(down) :], map(paddle.to_tensor, down), strict=True))
+    layer = FusedMoE(config, name, backend, _state={key: value.to(device) for key, value in state.items()})
+    for key, value in layer.state_dict().items():
+        assert_same_bits(value, state[key])
+    return layer
+
+
+def read_down(layer, device, rows):
+    x = tensor(np.eye(256)[rows], "float32")
+    routing = paddle.zeros([len(x), 1], "int32"), paddle.full([len(x), 1], 1 / 16, "float32")
+    return array(layer.experts(*(value.to(device) for value in (x, *routing)))).T
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["sm90", "portable"])
+@pytest.mark.parametrize("name", ["nvfp4", "int8"])
+def test_every_code_and_scale_decodes_exactly(gpu, name, backend):
+    rows, columns = np.ogrid[:256, :256]
+    if name == "int8":
+        expected = (rows + columns).astype(np.int8)
+        down = expected[None], np.ones((1, 256), np.float32)
+    else:
+        # Each block holds all sixteen codes, and every scale meets every code in every place of a block.
+        nibbles = ((columns + columns // 16) % 16 + 0 * rows).astype(np.uint8)
+        codes, scales = nibbles[:, 0::2] | nibbles[:, 1::2] << 4, (rows + 0 * columns[:, :16]).astype(np.uint8)
+        scales[scales % 128 == 127] = 0  # NaN
+        expected = e2m1(codes) * e4m3(scales).repeat(16, axis=1)
+        down = codes[None], scales[None], np.ones((1, 1), np.float32)
+    layer = layer_with_down(name, down, gpu, backend)
+    for chosen in [np.s_[:], *(np.s_[first::32] for first in range(32))]:  # the tiled loop, and then `stream`
+        np.testing.assert_array_equal(read_down(layer, gpu, chosen), expected[:, chosen])

@@ -7,10 +7,22 @@ import pytest
 from moe_cases import array, assert_same_bits, relative_error, tensor
 
 from paddle_moe import FP8Linear, ops, timing
+from paddle_moe.layers import quantized
 from paddle_moe.ops import deep_gemm
 
 # Rounding to bf16 alone errs by up to 2^-8 in each value; the tensor cores' FP8 sums add far less.
 ROW_TOLERANCE = 2**-8
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "portable"))])
+def device(request, monkeypatch):
+    """On a GPU, each test runs on the backend that it gets, and on the one that other GPUs get."""
+    if request.param == "portable":
+        for module in (deep_gemm, quantized):
+            monkeypatch.setattr(
+                module, "choose_backend", lambda _, capability: "portable" if capability else "reference"
+            )
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("gpu")
 
 
 def operand(shape, block_rows, seed, packed=False):
@@ -194,9 +206,9 @@ def test_static_graphs_infer_the_kernels_outputs(kernels):
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         x, out = paddle.static.data("x", [-1, 3, 256], "float16"), paddle.static.data("out", [-1, 64], "bfloat16")
         codes, scales = paddle.static.data("codes", [64, 256], "uint8"), paddle.static.data("scales", [1, 2], "float32")
-        (y,) = paddle._C_ops._run_custom_op("paddle_moe_fp8_linear", x, codes, scales, None)
+        (y,) = paddle._C_ops._run_custom_op("paddle_moe_fp8_linear", x, codes, scales, None, False)
         (filled,) = paddle._C_ops._run_custom_op(
-            "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1
+            "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1, False
         )
         assert (y.shape, y.dtype, filled.shape, filled.dtype) == ([-1, 3, 64], x.dtype, out.shape, out.dtype)
 

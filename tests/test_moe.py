@@ -13,7 +13,9 @@ from moe_cases import (
     QWEN,
     RAGGED,
     array,
+    assert_forward_matches,
     assert_matches,
+    assert_routes_alike,
     assert_same_bits,
     float_weights,
     make_layer,
@@ -22,7 +24,6 @@ from moe_cases import (
     shared_layer,
     tensor,
     tokens,
-    unquantized,
 )
 
 from paddle_moe import FusedMoE, MoEConfig, timing
@@ -89,59 +90,21 @@ def test_the_tolerances_reject(fault):
 def test_the_counts_reach_every_plan(kernels):
     def plan(config, count):
         shape = config.top_k, config.num_experts, config.hidden_size, config.intermediate_size
-        chosen = kernels.moe_plan(count, *shape, config.shared_intermediate_size, 132)
-        return chosen["loop"], chosen["tile_rows"], chosen["launches"]
+        chosen = kernels.moe_plan(count, *shape, config.shared_intermediate_size, 0, False, 132)
+        return chosen["loop"], chosen["tile_rows"], chosen["one_launch"]
 
     for config in CONFIGS.values():
         assert {plan(config, count) for count in COUNTS} == {
-            ("stream", 8, 2),
-            ("wgmma_fp8", 64, 3),
-            ("wgmma_fp8", 128, 3),
-            ("wgmma_fp8", 128, 4),
+            ("stream", 8, False),
+            ("wgmma_fp8", 64, True),
+            ("wgmma_fp8", 128, True),
+            ("wgmma_fp8", 128, False),
         }
 
 
 def test_scratch_follows_the_pairs(kernels):
     pairs, row_bytes = 4096 * 8, 2 * 1024 + 512
-    assert kernels.moe_plan(4096, 8, 256, 1024, 512, 0, 132)["scratch_bytes"] < 1.15 * pairs * row_bytes
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_weights_are_quantised_as_on_the_cpu(gpu, dtype):
-    changed = {
-        name: float_weights(RAGGED)[name].astype("float32").scale(1.01).astype(dtype) for name in ("gate_up", "down")
-    }
-    changed["down"][0] = 0
-    expected = make_layer(RAGGED, **changed).state_dict()
-    for name, value in make_layer(RAGGED, gpu, **changed).state_dict().items():
-        assert_same_bits(value, expected[name])
-
-
-def assert_routes_alike(layer, reference, x, device):
-    """Returns which tokens chose the same experts; the others must have had a near tie."""
-    ids, weights = (value.cpu().numpy() for value in layer.route(x.to(device)))
-    expected_ids, expected_weights = (value.numpy() for value in reference.route(x))
-    same = (ids == expected_ids).all(axis=1)
-    np.testing.assert_allclose(weights[same], expected_weights[same], rtol=2e-5)
-    if not same.all():
-        state = {name: array(value) for name, value in reference.state_dict().items() if name.startswith("gate.")}
-        logits = array(x)[~same].astype(np.float64) @ state["gate.weight"].T
-        powers = np.exp(logits)
-        scores = powers / (1 + powers if layer.config.scoring == "sigmoid" else powers.sum(axis=1, keepdims=True))
-        merits = scores + state["gate.e_score_correction_bias"]
-        chosen, expected = (np.take_along_axis(merits, choice[~same], 1) for choice in (ids, expected_ids))
-        np.testing.assert_allclose(chosen, expected, atol=1e-5, rtol=0)
-    return same
-
-
-def assert_forward_matches(config, x, device):
-    layer, reference = shared_layer(config, device), shared_layer(config)
-    same = assert_routes_alike(layer, reference, x, device)
-    y = layer(x.to(device))
-    assert y.dtype == x.dtype
-    exact = unquantized(config, x, *reference.route(x))
-    assert_matches(array(y)[same], array(reference(x))[same], exact[same])
+    assert kernels.moe_plan(4096, 8, 256, 1024, 512, 0, 0, False, 132)["scratch_bytes"] < 1.15 * pairs * row_bytes
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from moe_cases import (
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import FusedMoE, MoEConfig, timing
-from paddle_moe.backends import choose_backend, sm90
+from paddle_moe.backends import BACKENDS, choose_backend
 from paddle_moe.formats import FORMATS
 
 NAMES = FORMATS["fp8"].names
@@ -91,7 +91,7 @@ def test_bad_calls_are_refused(device):
     for call, error, words in [
         (lambda: layer(x[:, :256]), ValueError, r"x must have shape \[..., 512\], not \[4, 256\]"),
         (lambda: layer(ids), TypeError, "x must be bfloat16 or float16 or float32, not int64"),
-        (lambda: layer(x[:1].expand([1 << 23, 512])) if device == "cpu" else layer(x[0, 0]), ValueError, "x "),
+        (lambda: layer(x[0, 0]), ValueError, "x "),
         (lambda: layer.experts(x, ids[:3], weights[:3]), ValueError, "topk_ids must have shape"),
         (lambda: layer.experts(x, ids, weights[:, :2]), ValueError, "topk_weights must have shape"),
         (lambda: layer.experts(x, weights, ids), TypeError, "topk_ids must be int32 or int64"),
@@ -99,6 +99,12 @@ def test_bad_calls_are_refused(device):
         with pytest.raises(error, match=words):
             call()
     assert array(layer(x)).any()
+
+
+def test_too_many_tokens_are_refused(monkeypatch):
+    monkeypatch.setattr("paddle_moe.layers.fused_moe.MAX_PAIRS", 16)
+    with pytest.raises(ValueError, match="x has 5 tokens, but one call takes at most 4"):
+        shared_layer(QWEN)(tokens(QWEN, 5))
 
 
 @pytest.mark.gpu
@@ -117,6 +123,9 @@ def test_a_gpu_never_falls_back_by_itself():
         "sm90",
         "reference",
     ]
+    assert {choose_backend("auto", 80), choose_backend("auto", 120), choose_backend("portable", 90)} == {"portable"}
+    with pytest.raises(ValueError, match="sm89"):
+        choose_backend("sm90", 89)
     with pytest.raises(ValueError, match="sm75"):
         choose_backend("auto", 75)
 
@@ -275,7 +284,7 @@ def test_to_static(full_graph):
 
 
 def test_static_graphs_infer_the_kernels_outputs(kernels):
-    layer, weight_format = shared_layer(ERNIE), FORMATS["fp8"]
+    layer, weight_format, sm90 = shared_layer(ERNIE), FORMATS["fp8"], BACKENDS["sm90"]
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         values = {name: paddle.static.data(name, value.shape, value.dtype) for name, value in layer._buffers.items()}
         router, routed, shared = (

@@ -72,6 +72,9 @@ struct PowerOfTwoScale {
   __device__ float Apply(float x) const { return x * __uint_as_float((254 - exponent) << 23); }
 };
 
+// The amax for which a FloatScale is that power of two, for kernels that choose between them at run time.
+__device__ __forceinline__ float PowerOfTwoRange(float amax) { return kFp8Max * PowerOfTwoScale(amax).value(); }
+
 template <int kCount>
 struct alignas(kCount >= 16 ? 16 : kCount) Fp8Codes {
   uint32_t quads[kCount / 4];

@@ -11,10 +11,11 @@ namespace {
 // The size or the stride of an axis counted from the last; an axis that is absent has size 1.
 int64_t FromEnd(const phi::DDim& values, int axis) { return axis <= values.size() ? values[values.size() - axis] : 1; }
 
-GroupedProblem WeightsProblem(const Tensor& codes, const Tensor& scales) {
+GroupedProblem WeightsProblem(const Tensor& codes, const Tensor& scales, bool portable) {
   const bool packed = scales.dtype() == DataType::INT32;
   const phi::DDim &dims = codes.dims(), &strides = scales.strides();
   GroupedProblem problem{};
+  problem.portable = portable;
   problem.weights = {Data<uint8_t>(codes), nullptr, int(FromEnd(dims, 3)), int(FromEnd(dims, 2)),
                      int(FromEnd(dims, 1))};
   // Packed scales repeat a block's byte on each of its rows.
@@ -36,12 +37,13 @@ PlainOutput OutputOf(const Tensor& out, int64_t rows, int columns, const Optiona
 
 // `groups` holds each row's group, or with a three-dimensional `a` each group's live rows.
 void Fp8Gemm(const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tensor& b_scale,
-             const OptionalTensor& groups, const OptionalTensor& addend, Tensor& out, int expected_rows) {
+             const OptionalTensor& groups, const OptionalTensor& addend, Tensor& out, int expected_rows,
+             bool portable) {
   if (out.numel() == 0) return;
   const DeviceScope scope(a);
   const Tensor input = Packed(a), weights = Packed(b);
   const OptionalTensor row_groups = Packed(groups), terms = Packed(addend);
-  GroupedProblem problem = WeightsProblem(weights, b_scale);
+  GroupedProblem problem = WeightsProblem(weights, b_scale, portable);
   const int depth = problem.weights.depth, num_rows = a.numel() / depth;
   const RowLayout layout = !groups                ? RowLayout::kDense
                            : a.dims().size() == 3 ? RowLayout::kMasked
@@ -61,11 +63,12 @@ Shape LinearShape(Shape x, const Shape& weight) {
   return x;
 }
 
-Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias) {
+Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
+                  bool portable) {
   const DeviceScope scope(given);
   const Tensor x = Packed(given), out = empty(LinearShape(x.shape(), weight.shape()), x.dtype(), x.place());
   if (out.numel() == 0) return {out};
-  GroupedProblem problem = WeightsProblem(weight, weight_scale);
+  GroupedProblem problem = WeightsProblem(weight, weight_scale, portable);
   const int depth = problem.weights.depth, blocks = CeilDiv(depth, kScaleBlock), num_rows = x.numel() / depth;
   problem.rows = {RowLayout::kDense, num_rows, 1};
   problem.expected_rows = num_rows;
@@ -94,8 +97,9 @@ DataTypes LinearTypes(DataType x, DataType, DataType, const paddle::optional<Dat
 
 const PythonExports exports([](pybind11::module_& module) {
   module.def("fp8_gemm", [](const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tensor& b_scale,
-                            const OptionalTensor& groups, const OptionalTensor& addend, Tensor out, int expected_rows) {
-    Fp8Gemm(a, a_scale, b, b_scale, groups, addend, out, expected_rows);
+                            const OptionalTensor& groups, const OptionalTensor& addend, Tensor out, int expected_rows,
+                            bool portable) {
+    Fp8Gemm(a, a_scale, b, b_scale, groups, addend, out, expected_rows, portable);
     return Tensors();
   });
   module.def("fp8_linear", &Fp8Linear);
@@ -106,13 +110,14 @@ const PythonExports exports([](pybind11::module_& module) {
 
 PD_BUILD_OP(paddle_moe_fp8_gemm)
     .Inputs({"a", "a_scale", "b", "b_scale", paddle::Optional("groups"), paddle::Optional("addend"), "out"})
-    .Attrs({"expected_rows: int"})
+    .Attrs({"expected_rows: int", "portable: bool"})
     .Outputs({"filled"})
     .SetInplaceMap({{"out", "filled"}})
     .SetKernelFn(PD_KERNEL(paddle_moe::Fp8Gemm));
 
 PD_BUILD_OP(paddle_moe_fp8_linear)
     .Inputs({"x", "weight", "weight_scale", paddle::Optional("bias")})
+    .Attrs({"portable: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(paddle_moe::Fp8Linear))
     .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::LinearShapes))

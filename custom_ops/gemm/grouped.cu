@@ -7,6 +7,7 @@
 
 #include "common/launch.cuh"
 #include "common/numbers.cuh"
+#include "gemm/portable.h"
 
 namespace paddle_moe {
 namespace {
@@ -132,6 +133,15 @@ const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaSt
   return scales;
 }
 
+void LaunchPortableGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
+  Product product{problem.input, problem.weights};
+  product.weights.scales = PlainScales(problem, scratch, stream);
+  const TileList tiles = TakeTileList(problem.rows, kSegmentRows, scratch);
+  if (!scratch.allocated()) return;
+  LaunchListTiles(problem.rows, tiles, kSegmentRows, stream);
+  LaunchPortableFp8({tiles, kSegmentRows, problem.output}, product, 0, stream);
+}
+
 }  // namespace
 
 TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch) {
@@ -144,6 +154,7 @@ void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows
 }
 
 void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
+  if (problem.portable) return LaunchPortableGemm(problem, scratch, stream);
   const int columns = problem.weights.rows, column_tiles = CeilDiv(columns, kTileColumns);
   const int blocks = CeilDiv(problem.weights.depth, kScaleBlock), num_rows = problem.rows.num_rows;
   const bool contiguous = problem.rows.layout == RowLayout::kContiguous;

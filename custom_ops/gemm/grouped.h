@@ -36,6 +36,7 @@ struct GroupedProblem {
   Fp8Weights weights;  // but for its scales
   GivenScales weight_scales;
   PlainOutput output;
+  bool portable;  // without TMA or WGMMA
 };
 
 // Takes its memory from `scratch`, and launches only if that has any.

@@ -45,11 +45,12 @@ __device__ __forceinline__ int CountTiles(int rows, int tile_rows) {
 // Lists the tiles of one group's rows; `step` threads with consecutive `first` share the work.
 __device__ __forceinline__ void ListTiles(const TileList& list, const TileRun& whole, int tile_rows, int first,
                                           int step) {
+  const int run_tiles = kRunRows >> (32 - __clz(tile_rows - 1));  // a power of two, even if `tile_rows` is not
 #pragma unroll 1
   for (int tile = first; tile * tile_rows < whole.num_rows; tile += step) {
-    const int start = tile * tile_rows / kRunRows * kRunRows;
-    list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + CountTiles(start, tile_rows),
-                                          whole.first_row + start, min(whole.num_rows - start, kRunRows)};
+    const int start = tile & -run_tiles;
+    list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + start, whole.first_row + start * tile_rows,
+                                          min(whole.num_rows - start * tile_rows, run_tiles * tile_rows)};
     list.progress[whole.first_tile + tile] = 0;
   }
 }

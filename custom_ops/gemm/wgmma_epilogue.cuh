@@ -64,8 +64,10 @@ __device__ __forceinline__ void StoreGated(const TileTotals& totals, const WarpT
     } else {
       activate([&](uint32_t gates, uint32_t ups) { return ClampedSwigluPair(gates, ups, limits); });
     }
-    const FloatScale scale(BlockAmax<Bf16>(hidden));
-    codes[lower] = Quantize<Bf16>(hidden, RoundedFactor{kFp8Max * scale.reciprocal});
+    const float amax = BlockAmax<Bf16>(hidden);
+    const FloatScale scale(output.power_of_two_scales ? PowerOfTwoRange(amax) : amax);
+    // The factor is exact for a power of two, with which ties are common.
+    codes[lower] = Quantize<Bf16>(hidden, RoundedFactor{scale.Apply(1.0f)});
     const int row = lane / 4 + 8 * lower;
     if (lane % 4 == 0 && row < tile.num_rows) {
       output.scales[tile.column_tile * output.row_capacity + tile.first_row + row] = scale.value();

@@ -41,6 +41,7 @@ struct GatedOutput {
   float* scales;   // [column_tiles, row_capacity]
   int64_t row_capacity;
   float limit;  // infinite for none
+  bool power_of_two_scales;
 };
 
 struct PlainOutput {

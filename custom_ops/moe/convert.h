@@ -1,7 +1,7 @@
-// Changes of number format around the layer: inputs to bf16 on each call, weights to FP8 at load.
+// Changes of number format around the layer: inputs to bf16 on each call, weights to their format at load.
 #pragma once
 
-#include "common/device.h"
+#include "gemm/packed.h"
 
 namespace paddle_moe {
 
@@ -10,11 +10,14 @@ void LaunchSplitIntoBf16(const void* values, FloatType type, int64_t count, int 
                          cudaStream_t stream);
 
 struct WeightQuantParams {
-  const void* weights;  // [matrices, rows, depth], depth a multiple of 4
+  const void* weights;  // [matrices, rows, depth], depth a multiple of 16
   FloatType type;
   int matrices, rows, depth;
   uint8_t* codes;
-  float* scales;  // one for each 128 x 128 block
+  float* scales;  // one for each 128 x 128 block of FP8, each row of int8, or each matrix of NVFP4
+  WeightFormat format;
+  uint8_t* block_scales;  // NVFP4's
+  uint32_t* amaxes;       // NVFP4: scratch, one for each matrix
 };
 
 void LaunchQuantizeWeights(const WeightQuantParams& params, cudaStream_t stream);

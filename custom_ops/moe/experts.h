@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gemm/wgmma_fp8.h"
+#include "gemm/wgmma_w16.h"
 
 namespace paddle_moe {
 
@@ -11,6 +12,8 @@ namespace paddle_moe {
 // A pair is a token and one of its slots: a routed choice or such a slice.
 struct ExpertsShape {
   int num_tokens, top_k, num_experts, hidden, intermediate, shared_intermediate;
+  WeightFormat format;
+  bool portable;  // without TMA or WGMMA, and in 99 KB of shared memory
 
   __host__ __device__ int slice_width() const { return RoundUp(intermediate, kScaleBlock); }
   __host__ __device__ int shared_slices() const { return CeilDiv(shared_intermediate, slice_width()); }
@@ -45,7 +48,8 @@ struct ExpertsParams {
   ExpertIds ids;
   const float* weights;  // [num_tokens, top_k]
   Fp8Weights gate_up, down, shared_gate_up, shared_down;
-  float limit;  // on SwiGLU's inputs; infinite for none
+  PackedProduct packed_gate_up, packed_down;  // in their place for the other formats
+  float limit;                                // on SwiGLU's inputs; infinite for none
   void* output;
   FloatType output_type;
   Fp8Rows quantized;  // for the tiled kernel: if it has codes, they are the tokens and `input` is not read
@@ -53,7 +57,7 @@ struct ExpertsParams {
 
 struct StreamConfig {
   int warps;
-  int batch;         // scale blocks that a warp requests at once
+  int batch;         // FP8 scale blocks, or packed units, that a warp has in flight
   int split_blocks;  // scale blocks in a warp's task
   int blocks;        // at most; one for each SM
 };
@@ -61,7 +65,9 @@ struct StreamConfig {
 struct ExpertsPlan {
   bool streams;  // the `stream` loop, else the tiled kernel
   StreamConfig stream_gate_up, stream_down;
+  int tile_rows;
   WgmmaConfig tiled;
+  W16Config w16;
   bool one_launch;  // of the tiled kernel, for both products
 };
 

@@ -1,11 +1,12 @@
-// The first blocks sort and the others quantise. Each sorting block counts all pairs, so none waits for another. The
-// order of an expert's rows varies from run to run; no result depends on it.
+// The first blocks sort and the others convert rows. Each sorting block counts all pairs, so none waits for another.
+// The order of an expert's rows varies from run to run; no result depends on it.
 #include "moe/prepare.h"
 
 #include <algorithm>
 #include <cub/warp/warp_scan.cuh>
 
 #include "common/divisor.h"
+#include "common/fp4.cuh"
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 
@@ -19,6 +20,7 @@ constexpr int kBlocksPerPart = kThreads / kLanesPerBlock;
 constexpr int kMaxSortBlocks = 32;
 
 struct PrepareParams {
+  RowConversion rows;
   ExpertsParams experts;
   PrepareOutputs out;
   int sort_blocks, block_tokens;
@@ -84,7 +86,7 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
 #pragma unroll 1
   for (int group = threadIdx.x; group - int(threadIdx.x) < params.groups; group += kThreads) {
     const int rows = group < params.groups ? next_row[group] + later[group] : 0;
-    const int2 start = ScanBlock({PaddedRows(rows), CountTiles(rows, out.tile_rows)}, total);
+    const int2 start = ScanBlock({PaddedRows(rows), int(CeilDiv(uint32_t(rows), out.tile_rows))}, total);
     if (rows > 0) {
       next_row[group] += start.x;
       ListTiles(out.tiles, {group, start.y, start.x, rows}, out.tile_rows, blockIdx.x, params.sort_blocks);
@@ -110,50 +112,83 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
   if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) out.tiles.counters->Start(total.y);
 }
 
+// Four lanes hold a step, 16 values each. Lane j gets what MMA j takes: four values from each of them.
+__device__ __forceinline__ Halves<16> InWgmmaOrder(Halves<16> values) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i & 2 * bit) continue;
+      uint32_t &low = values.pairs[i], &high = values.pairs[i | 2 * bit];
+      const uint32_t received = __shfl_xor_sync(kFullWarp, upper ? low : high, bit);
+      low = upper ? received : low, high = upper ? high : received;
+    }
+  }
+  const uint32_t* const pairs = values.pairs;
+  return {{pairs[0], pairs[2], pairs[4], pairs[6], pairs[1], pairs[3], pairs[5], pairs[7]}};
+}
+
 template <typename T>
-__device__ __forceinline__ void QuantizeTokens(const ExpertsParams& params, const PrepareOutputs& out, uint32_t part) {
-  const uint32_t hidden = params.shape.hidden, row_blocks = CeilDiv(hidden, kScaleBlock);
-  const uint32_t block = part * kBlocksPerPart + threadIdx.x / kLanesPerBlock, token = block / row_blocks;
+__device__ __forceinline__ void ConvertRows(const RowConversion& rows, uint32_t part) {
+  const uint32_t width = rows.width, row_blocks = CeilDiv(width, kScaleBlock);
+  const uint32_t block = part * kBlocksPerPart + threadIdx.x / kLanesPerBlock, row = block / row_blocks;
   const uint32_t lane = threadIdx.x % kLanesPerBlock,
                  column = block % row_blocks * kScaleBlock + lane * kValuesPerThread;
-  const auto* const source = static_cast<const Halves<kValuesPerThread>*>(params.input) +
-                             (uint64_t{token} * hidden + column) / kValuesPerThread;
+  const uint64_t target = uint64_t{block} * kLanesPerBlock + lane;
+  const auto* const source =
+      static_cast<const Halves<kValuesPerThread>*>(rows.input) + (uint64_t{row} * width + column) / kValuesPerThread;
   Halves<kValuesPerThread> values = {};
   WaitForPreviousKernel();
-  if (token < params.shape.num_tokens && column < hidden) values = *source;
-  const FloatScale scale(BlockAmax<T>(values));
-  if (token >= params.shape.num_tokens) return;
-  reinterpret_cast<uint4*>(out.codes)[uint64_t{block} * kLanesPerBlock + lane] =
-      BitCast<uint4>(Quantize<T>(values, scale));
-  if (lane == 0) out.scales[block] = scale.value();
+  if (row < rows.num_rows && column < width) values = *source;
+  if (rows.form >= RowForm::kBf16) {
+    values = AsBf16<T>(values, rows.fp4_multiplier);
+    if (rows.form == RowForm::kBf16InWgmmaOrder) values = InWgmmaOrder(values);
+    if (row < rows.num_rows) static_cast<Halves<kValuesPerThread>*>(rows.values)[target] = values;
+    return;
+  }
+  const float amax = BlockAmax<T>(values);
+  const FloatScale scale(rows.form == RowForm::kFp8 ? amax : PowerOfTwoRange(amax));
+  if (row >= rows.num_rows) return;
+  static_cast<uint4*>(rows.values)[target] = BitCast<uint4>(Quantize<T>(values, scale));
+  if (lane == 0) rows.scales[block] = scale.value();
 }
 
 __global__ void __launch_bounds__(kThreads, 2) PrepareKernel(const __grid_constant__ PrepareParams params) {
   ReleaseNextKernel();
   if (blockIdx.x < params.sort_blocks) {
     Sort(params);
-  } else if (params.experts.input_type == FloatType::kBf16) {
-    QuantizeTokens<Bf16>(params.experts, params.out, blockIdx.x - params.sort_blocks);
+  } else if (params.rows.input_type == FloatType::kBf16) {
+    ConvertRows<Bf16>(params.rows, blockIdx.x - params.sort_blocks);
   } else {
-    QuantizeTokens<Fp16>(params.experts, params.out, blockIdx.x - params.sort_blocks);
+    ConvertRows<Fp16>(params.rows, blockIdx.x - params.sort_blocks);
   }
+}
+
+unsigned CountParts(const RowConversion& rows) {
+  return CeilDiv(int64_t{rows.num_rows} * CeilDiv(rows.width, kScaleBlock), kBlocksPerPart);
 }
 
 }  // namespace
 
-void LaunchPrepare(const ExpertsParams& experts, const PrepareOutputs& outputs, cudaStream_t stream) {
+void LaunchPrepare(const ExpertsParams& experts, const RowConversion& tokens, const PrepareOutputs& outputs,
+                   cudaStream_t stream) {
   const ExpertsShape& shape = experts.shape;
   const int block_tokens = std::max(kThreads / shape.top_k, CeilDiv(shape.num_tokens, kMaxSortBlocks));
-  const PrepareParams params{experts,
+  const PrepareParams params{tokens,
+                             experts,
                              outputs,
                              CeilDiv(shape.num_tokens, block_tokens),
                              block_tokens,
                              shape.slots(),
                              shape.num_experts + shape.shared_slices(),
                              SmallDivisor(shape.top_k)};
-  const int64_t scale_blocks = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kScaleBlock);
-  const unsigned blocks = params.sort_blocks + (experts.quantized.codes ? 0 : CeilDiv(scale_blocks, kBlocksPerPart));
+  const unsigned blocks = params.sort_blocks + (experts.quantized.codes ? 0 : CountParts(tokens));
   Launch<PrepareKernel>({blocks, kThreads, 2 * params.groups * int(sizeof(int))}, stream, params);
+}
+
+void LaunchConvertRows(const RowConversion& rows, cudaStream_t stream) {
+  Launch<PrepareKernel>({CountParts(rows), kThreads}, stream, PrepareParams{rows});
 }
 
 }  // namespace paddle_moe

@@ -190,17 +190,8 @@ CUtensorMap TermsMap(const void* values, int terms, int rows, int hidden, int bo
                        {{hidden, 2, kStageDepth}, {rows, row_bytes, box_rows}, {terms, rows * row_bytes, 1}});
 }
 
-}  // namespace
-
-int64_t RouterScratchBytes(const RouterParams& params, int num_sms) {
-  const LogitsPlan plan = PlanLogits(params, num_sms);
-  return int64_t{plan.splits} * params.num_tokens * plan.row_stride * sizeof(float);
-}
-
-void LaunchRouter(const RouterParams& params, void* scratch, cudaStream_t stream) {
-  const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
+void LaunchLogits(const RouterParams& params, const LogitsPlan& plan, float* partials, cudaStream_t stream) {
   const int experts = params.rule.num_experts, tile_tokens = plan.warpgroups * kWarpgroupTokens;
-  float* const partials = static_cast<float*>(scratch);
   const CUtensorMap tokens = TermsMap(params.input, params.input_terms, params.num_tokens, params.hidden, tile_tokens);
   const CUtensorMap weights = TermsMap(params.weights, kRouterTerms, experts, params.hidden, plan.tile_experts);
   const LaunchShape shape{
@@ -210,12 +201,29 @@ void LaunchRouter(const RouterParams& params, void* scratch, cudaStream_t stream
   if (plan.tile_experts == 64) Launch<LogitsKernel<64>>(shape, stream, params, plan, tokens, weights, partials);
   if (plan.tile_experts == 128) Launch<LogitsKernel<128>>(shape, stream, params, plan, tokens, weights, partials);
   if (plan.tile_experts == 256) Launch<LogitsKernel<256>>(shape, stream, params, plan, tokens, weights, partials);
+}
+
+}  // namespace
+
+int64_t RouterScratchBytes(const RouterParams& params, int num_sms) {
+  const LogitsPlan plan = PlanLogits(params, num_sms);
+  return int64_t{plan.splits} * params.num_tokens * plan.row_stride * sizeof(float);
+}
+
+void LaunchRouter(const RouterParams& params, void* scratch, cudaStream_t stream) {
+  const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
+  float* const partials = static_cast<float*>(scratch);
+  if (params.portable) {
+    LaunchPortableLogits(params, {partials, plan.row_stride, plan.split_steps * kStageDepth}, stream);
+  } else {
+    LaunchLogits(params, plan, partials, stream);
+  }
 
   constexpr int kMostSharedBytes = 48 * 1024;
   const int token_bytes = plan.splits * plan.row_stride * sizeof(float);
   const int block_tokens =
       std::clamp(std::min(params.num_tokens / 256, kMostSharedBytes / token_bytes), 1, kChoiceThreads / 32);
-  DispatchPerLane(experts, [&](auto per_lane) {
+  DispatchPerLane(params.rule.num_experts, [&](auto per_lane) {
     Launch<ChoiceKernel<per_lane>>(
         {unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads, block_tokens * token_bytes}, stream,
         params, plan, static_cast<const float*>(partials), block_tokens);

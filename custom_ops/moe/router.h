@@ -19,7 +19,15 @@ struct RouterParams {
   RoutingRule rule;
   int64_t* topk_ids;  // [num_tokens, top_k]
   float* topk_weights;
+  bool portable;  // without TMA or WGMMA
 };
+
+struct PartialLogits {
+  float* values;  // [splits, num_tokens, row_stride]
+  int row_stride, split_depth;
+};
+
+void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream);
 
 int64_t RouterScratchBytes(const RouterParams& params, int num_sms);
 

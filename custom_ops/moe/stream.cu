@@ -6,45 +6,21 @@
 
 #include "common/launch.cuh"
 #include "common/swiglu.cuh"
-#include "gemm/stream_loop.cuh"
+#include "common/warp.cuh"
+#include "moe/stream_weights.cuh"
 
 namespace paddle_moe {
 namespace {
 
-constexpr int kTileChannels = kStreamRows / 2;
 constexpr int kIdBits = 12;  // enough that no expert or slice looks like -1
 
-struct StreamParams {
-  CUtensorMap maps[2];  // routed, shared
-  ExpertsParams experts;
-  uint16_t* hidden;
-  int pairs, slice_width;
-  int split_blocks;
-  int tile_rows;                       // down: at most 16, so that the output columns spread evenly
-  int inputs_offset, partials_offset;  // in shared memory, after the warps' buffers
-  SmallDivisor slots, input_blocks, splits;
-  SmallDivisor tiles;  // of 16 weight rows: in an expert for gate and up, in a block for down
-  SmallDivisor grid;
-};
-
-// At most 8 pairs that have the same expert, and that expert's weights.
-struct Group {
-  const float* scales;
-  int scale_stride;  // gate and up: from a gate row's scales to its up row's; down: from one block of rows to the next
-  int extent;        // the expert's width, which a shared slice may end before
-  int expert;        // in its tensor
-  int start;         // the slice's first channel, or -1 for a routed expert
-  int size;
-  alignas(8) uint8_t pairs[kStreamMaxInputs], tokens[kStreamMaxInputs];
-};
-
 struct Groups {
-  Group led_by[kMaxStreamPairs];  // a group's first pair leads it
+  StreamGroup led_by[kMaxStreamPairs];  // a group's first pair leads it
   alignas(16) uint32_t id_bits[kMaxStreamPairs / 32][kIdBits];
   uint32_t leader_masks[kMaxStreamPairs / 32];
   uint8_t leaders[kMaxStreamPairs];
 
-  __device__ const Group& operator[](int index) const { return led_by[leaders[index]]; }
+  __device__ const StreamGroup& operator[](int index) const { return led_by[leaders[index]]; }
 };
 
 // The expert of this thread's pair. Slices of the shared expert follow the routed ones.
@@ -58,24 +34,17 @@ __device__ __forceinline__ int LoadExpert(const StreamParams& params) {
   return expert[0];
 }
 
-template <bool kDown>
-__device__ __forceinline__ void LocateWeights(const StreamParams& params, int expert, Group& group) {
+// Every block waits for these before it can ask for any weight. Hints read nothing, so they need not wait.
+__device__ __forceinline__ void PrefetchInputs(const StreamParams& params) {
   const ExpertsParams& experts = params.experts;
-  const int slice = expert - experts.shape.num_experts, start = max(slice, 0) * params.slice_width;
-  const Fp8Weights weights =
-      slice < 0 ? (kDown ? experts.down : experts.gate_up) : (kDown ? experts.shared_down : experts.shared_gate_up);
-  const int matrix = slice >= 0 ? 0 : kDown ? expert : 2 * expert;
-  const int blocks = CeilDiv(uint32_t(weights.depth), kScaleBlock),
-            row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
-  group.scales = weights.scales + matrix * row_blocks * blocks + start / kScaleBlock * (kDown ? 1 : blocks);
-  group.scale_stride = kDown ? blocks : row_blocks * blocks;
-  group.expert = slice < 0 ? expert : 0;
-  group.start = slice < 0 ? -1 : start;
-  group.extent = min((kDown ? weights.depth : weights.rows) - start, params.slice_width);
+  const int offset = (threadIdx.x * gridDim.x + blockIdx.x) * 32, tokens = experts.shape.num_tokens;
+  if (offset < tokens * experts.shape.hidden * 2) PrefetchSector(static_cast<const uint8_t*>(experts.input) + offset);
+  if (threadIdx.x * 32 < tokens * experts.shape.top_k * (experts.ids.is_64_bit ? 8 : 4))
+    PrefetchSector(static_cast<const uint8_t*>(experts.ids.values) + threadIdx.x * 32);
 }
 
 // The whole block calls this, and gets the number of groups. Every block lists them in the same order.
-template <bool kDown>
+template <typename Format, bool kDown>
 __device__ __forceinline__ int FindGroups(const StreamParams& params, int expert, Groups& groups) {
   const int pair = threadIdx.x, word = pair / 32;
   const uint32_t earlier_lanes = (1u << pair % 32) - 1;
@@ -103,8 +72,8 @@ __device__ __forceinline__ int FindGroups(const StreamParams& params, int expert
   }
   const bool leads = expert >= 0 && leader == pair;
   if (leads) {
-    Group& group = groups.led_by[pair];
-    LocateWeights<kDown>(params, expert, group);
+    StreamGroup& group = groups.led_by[pair];
+    Format::template Locate<kDown>(params, expert, group);
     group.size = min(count - rank, kStreamMaxInputs);
     *reinterpret_cast<uint64_t*>(group.pairs) = pair * 0x0101010101010101ull;
     *reinterpret_cast<uint64_t*>(group.tokens) = params.slots.Quotient(pair) * 0x0101010101010101ull;
@@ -134,15 +103,17 @@ struct Partials {
   __device__ Partials(const StreamParams& params, uint8_t* shared)
       : values(reinterpret_cast<float*>(shared + params.partials_offset)), splits(params.splits.value) {}
 
-  template <typename Result>
+  // A lane's two rows are 8 apart, or neighbours.
+  template <bool kNeighbours, typename Result>
   __device__ __forceinline__ void Store(int split, const StreamSums& sums, int size,
                                         const Result& result_of_input) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (lane % 4 * 2 + i >= size) break;
-      float* const rows = values + (result_of_input(lane % 4 * 2 + i) * splits + split) * kStreamRows + lane / 4;
-      rows[0] = sums[i], rows[8] = sums[i + 2];
+      float* const rows =
+          values + (result_of_input(lane % 4 * 2 + i) * splits + split) * kStreamRows + (lane / 4 << kNeighbours);
+      rows[0] = sums[i], rows[kNeighbours ? 1 : 8] = sums[i + 2];
     }
   }
 
@@ -159,28 +130,31 @@ struct Partials {
 };
 
 // The groups' tiles, of 8 gate and 8 up rows, are dealt to the blocks in equal runs.
-template <typename T, int kBlocks>
-__global__ void __maxnreg__(64) StreamGateUpKernel(const __grid_constant__ StreamParams params) {
-#if __CUDA_ARCH__ >= 900
+template <typename Format, typename T>
+__device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  __shared__ uint64_t barriers[32];
   __shared__ Groups groups;
   const ExpertsShape& shape = params.experts.shape;
   const StreamInputs inputs(shared + params.inputs_offset, shape.num_tokens, params.input_blocks.value);
   const Partials partials(params, shared);
   const int max_inputs = min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
 
-  StreamBatch<Fp8Decoder, kBlocks> batch(shared, barriers, kStreamBlockBytes);
-  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
+  typename Format::Batch batch(shared, kStreamRows);
+  if (Format::kUsesTma && threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
+
+  PrefetchInputs(params);
 
   // The down kernel reads the ids before it waits, so it may not start before this.
   WaitForPreviousKernel();
   const int expert = LoadExpert(params);
-  inputs.Fill<T>(shape.num_tokens, params.input_blocks, [&](int token, int column) {
-    return column < shape.hidden ? static_cast<const T*>(params.experts.input) + token * shape.hidden + column
-                                 : nullptr;
-  });
-  const int num_groups = FindGroups<false>(params, expert, groups);
+  inputs.Fill(
+      shape.num_tokens, params.input_blocks,
+      [&](int token, int column) {
+        return column < shape.hidden ? static_cast<const T*>(params.experts.input) + token * shape.hidden + column
+                                     : nullptr;
+      },
+      [&](const Halves<16>& values) { return Format::template Encode<T, false>(params, values); });
+  const int num_groups = FindGroups<Format, false>(params, expert, groups);
   const int all_tiles = num_groups * params.tiles.value;
   const int first_tile = params.grid.Quotient(all_tiles * blockIdx.x);
   const int num_tiles = params.grid.Quotient(all_tiles * (blockIdx.x + 1)) - first_tile;
@@ -193,23 +167,17 @@ __global__ void __maxnreg__(64) StreamGateUpKernel(const __grid_constant__ Strea
         if (task == num_tasks - 1) ReleaseNextKernel();
         const int tile = first_tile + params.splits.Quotient(task),
                   channel = params.tiles.Remainder(tile) * kTileChannels;
-        const Group& group = groups[params.tiles.Quotient(tile)];
-        const float* const scales = group.scales + uint32_t(channel) / kScaleBlock * inputs.blocks;
+        const StreamGroup& group = groups[params.tiles.Quotient(tile)];
         const int first_block = params.splits.Remainder(task) * params.split_blocks;
-        return StreamTask{params.maps + (group.start >= 0),
-                          group.expert,
-                          max(group.start, 0) + channel,
-                          0,
-                          {scales, scales + group.scale_stride},
-                          first_block,
-                          channel < group.extent ? min(first_block + params.split_blocks, inputs.blocks) : 0,
-                          group.tokens};
+        const int blocks = channel < Format::Extent(params, group) ? inputs.blocks : 0;
+        return typename Format::Batch::Task{Format::GateUp(params, group, channel), first_block,
+                                            min(first_block + params.split_blocks, blocks), group.tokens};
       },
       [] {},
       [&](int task, const StreamSums& sums) {
         const int tile = params.splits.Quotient(task);
-        partials.Store(params.splits.Remainder(task), sums, max_inputs,
-                       [&](int input) { return tile * max_inputs + input; });
+        partials.Store<false>(params.splits.Remainder(task), sums, max_inputs,
+                              [&](int input) { return tile * max_inputs + input; });
       });
   __syncthreads();
   ReleaseNextKernel();
@@ -218,21 +186,18 @@ __global__ void __maxnreg__(64) StreamGateUpKernel(const __grid_constant__ Strea
   const uint32_t limits = PackPair<Bf16>(params.experts.limit, params.experts.limit);
   const int input = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
   for (int tile = threadIdx.x / 32; tile < num_tiles; tile += blockDim.x / 32) {
-    const Group& group = groups[params.tiles.Quotient(first_tile + tile)];
+    const StreamGroup& group = groups[params.tiles.Quotient(first_tile + tile)];
     if (input >= group.size) continue;
     const int result = tile * max_inputs + input,
               channel = params.tiles.Remainder(first_tile + tile) * kTileChannels + row;
     *reinterpret_cast<uint32_t*>(params.hidden + group.pairs[input] * params.slice_width + channel) =
         ClampedSwigluPair(partials.Sum(result, row), partials.Sum(result, row + 8), limits);
   }
-#endif
 }
 
-template <int kBlocks>
-__global__ void __maxnreg__(64) StreamDownKernel(const __grid_constant__ StreamParams params) {
-#if __CUDA_ARCH__ >= 900
+template <typename Format>
+__device__ __forceinline__ void StreamDown(const StreamParams& params) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  __shared__ uint64_t barriers[32];
   __shared__ Groups groups;
   __shared__ float2 pair_weights[kMaxStreamPairs];  // the weight, and whether the pair counts
   const ExpertsParams& experts = params.experts;
@@ -240,7 +205,7 @@ __global__ void __maxnreg__(64) StreamDownKernel(const __grid_constant__ StreamP
   const StreamInputs inputs(shared + params.inputs_offset, params.pairs, params.input_blocks.value);
   const Partials partials(params, shared);
   const int first_row = blockIdx.x * params.tiles.value * params.tile_rows;
-  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
+  if (Format::kUsesTma && threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
 
   ReleaseNextKernel();
   const int slot = params.slots.Remainder(threadIdx.x);
@@ -249,42 +214,36 @@ __global__ void __maxnreg__(64) StreamDownKernel(const __grid_constant__ StreamP
       routed ? __ldcg(experts.weights + params.slots.Quotient(threadIdx.x) * shape.top_k + slot) : 1.0f;
   const int expert = LoadExpert(params);
   if (threadIdx.x < params.pairs) pair_weights[threadIdx.x] = {weight, expert >= 0 ? 1.0f : 0.0f};
-  const int num_groups = FindGroups<true>(params, expert, groups);
-  StreamBatch<Fp8Decoder, kBlocks> batch(shared, barriers, params.tile_rows * kScaleBlock);
+  const int num_groups = FindGroups<Format, true>(params, expert, groups);
+  typename Format::Batch batch(shared, params.tile_rows);
 
   RunStreamLoop(
       batch, num_groups * params.tiles.value * params.splits.value, inputs,
       [&](int task) {
         const int tile = params.splits.Quotient(task),
                   first_block = params.splits.Remainder(task) * params.split_blocks;
-        const Group& group = groups[params.tiles.Quotient(tile)];
+        const StreamGroup& group = groups[params.tiles.Quotient(tile)];
         const int row = first_row + params.tiles.Remainder(tile) * params.tile_rows;
-        const auto scales = [&](int lower) {
-          return group.scales + uint32_t(min(row + 8 * lower + threadIdx.x % 32 / 4, shape.hidden - 1)) / kScaleBlock *
-                                    group.scale_stride;
-        };
-        return StreamTask{params.maps + (group.start >= 0),
-                          group.expert,
-                          row,
-                          max(group.start, 0) / kScaleBlock,
-                          {scales(0), scales(1)},
-                          first_block,
-                          min(first_block + params.split_blocks, int(CeilDiv(uint32_t(group.extent), kScaleBlock))),
-                          group.pairs};
+        const int blocks = row < shape.hidden ? CeilDiv(uint32_t(Format::Extent(params, group)), kScaleBlock) : 0;
+        return typename Format::Batch::Task{Format::Down(params, group, row), first_block,
+                                            min(first_block + params.split_blocks, blocks), group.pairs};
       },
       [&] {
         WaitForPreviousKernel();
-        inputs.Fill<Bf16>(params.pairs, params.input_blocks, [&](int pair, int column) {
-          const bool written =
-              pair_weights[pair].y != 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
-          return written ? params.hidden + pair * params.slice_width + column : nullptr;
-        });
+        inputs.Fill(
+            params.pairs, params.input_blocks,
+            [&](int pair, int column) {
+              const bool written =
+                  pair_weights[pair].y != 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
+              return written ? params.hidden + pair * params.slice_width + column : nullptr;
+            },
+            [&](const Halves<16>& values) { return Format::template Encode<Bf16, true>(params, values); });
         __syncthreads();
       },
       [&](int task, const StreamSums& sums) {
         const int tile = params.splits.Quotient(task);
-        const Group& group = groups[params.tiles.Quotient(tile)];
-        partials.Store(params.splits.Remainder(task), sums, group.size, [&](int input) {
+        const StreamGroup& group = groups[params.tiles.Quotient(tile)];
+        partials.Store<Format::kPacked>(params.splits.Remainder(task), sums, group.size, [&](int input) {
           return group.pairs[input] * params.tiles.value + params.tiles.Remainder(tile);
         });
       });
@@ -309,7 +268,21 @@ __global__ void __maxnreg__(64) StreamDownKernel(const __grid_constant__ StreamP
     if (lane >= 4 || row >= params.tile_rows || column >= shape.hidden) continue;
     StorePair(experts.output, token * shape.hidden + column, experts.output_type, sum);
   }
+}
+
+// Gate and up for inputs of type T, or down for void.
+template <typename Format, typename T>
+__global__ void __maxnreg__(Format::kRegisters) StreamKernel(const __grid_constant__ StreamParams params) {
+#if __CUDA_ARCH__ >= 900
+  constexpr bool kRuns = true;
+#else
+  constexpr bool kRuns = !Format::kUsesTma;
 #endif
+  if constexpr (kRuns && std::is_void_v<T>) {
+    StreamDown<Format>(params);
+  } else if constexpr (kRuns) {
+    StreamGateUp<Format, T>(params);
+  }
 }
 
 struct StreamLaunch {
@@ -329,23 +302,53 @@ StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool d
   const int block_rows = CeilDiv(shape.hidden, config.blocks);
   const int widest = shape.shared_intermediate ? params.slice_width : shape.intermediate;
   params.tiles = SmallDivisor(down ? CeilDiv(block_rows, kStreamRows) : widest / kTileChannels);
-  params.tile_rows = RoundUp(CeilDiv(block_rows, params.tiles.value), 2);
+  params.tile_rows = IsPacked(shape.format) ? kStreamRows : RoundUp(CeilDiv(block_rows, params.tiles.value), 2);
   params.grid = SmallDivisor(down ? CeilDiv(shape.hidden, params.tiles.value * params.tile_rows) : config.blocks);
   const int max_inputs = std::min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
   const int results =
       down ? params.pairs * params.tiles.value : CeilDiv(params.pairs * params.tiles.value, config.blocks) * max_inputs;
   const int partial_bytes = results * params.splits.value * kStreamRows * sizeof(float);
-  params.inputs_offset = config.warps * config.batch * kStreamBlockBytes;
+  params.inputs_offset =
+      config.warps * config.batch * (IsPacked(shape.format) ? UnitBytes(shape.format) : kStreamBlockBytes);
   params.partials_offset =
       params.inputs_offset + StreamInputs::Bytes(down ? params.pairs : shape.num_tokens, params.input_blocks.value);
   return {params, {params.grid.value, 32u * config.warps, params.partials_offset + partial_bytes}};
 }
 
+// Blocks start wherever there is room, and an SM that gets two of one kernel takes twice as long. So each asks for so
+// much shared memory that a second does not fit, while a down block still fits beside a gate-up block if it can.
+void KeepOneOnEachSm(LaunchShape& gate_up, LaunchShape& down, int registers) {
+  constexpr int kReserved = 1024, kMostStatic = sizeof(Groups) + 2048, kSmRegisters = 65536;
+  const int sm_bytes = CurrentDevice().max_shared_bytes + kReserved;
+  const auto more_than_half = [&](int room) { return room / 2 - int(sizeof(Groups)); };
+  gate_up.shared_bytes = std::max(gate_up.shared_bytes, more_than_half(sm_bytes));
+  const int room = sm_bytes - gate_up.shared_bytes - kMostStatic - kReserved;
+  const int threads = RoundUp(gate_up.block.x, 128) + RoundUp(down.block.x, 128);
+  const bool together = down.shared_bytes + kMostStatic + kReserved <= room && threads * registers <= kSmRegisters;
+  down.shared_bytes = std::max(down.shared_bytes, more_than_half(together ? room + 2048 : sm_bytes));
+}
+
+template <auto kKernel>
+void LaunchWithAllSharedMemory(const StreamLaunch& launch, cudaStream_t stream) {
+  // Else the SM gives L1 what one kernel leaves, and the other cannot start beside it.
+  static std::atomic<uint64_t> prepared_devices{0};
+  if (const uint64_t bit = uint64_t{1} << CurrentDevice().index; !(prepared_devices.fetch_or(bit) & bit))
+    CheckCuda(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+  Launch<kKernel>(launch.shape, stream, launch.params);
+}
+
 template <typename Function>
-void DispatchBatch(const StreamConfig& config, const Function& function) {
-  if (config.batch == 2) return function(std::integral_constant<int, 2>());
-  if (config.batch == 3) return function(std::integral_constant<int, 3>());
-  function(std::integral_constant<int, 4>());
+void DispatchFormat(const ExpertsShape& shape, const StreamConfig& config, const Function& function) {
+  if (!IsPacked(shape.format)) {
+    if (shape.portable) return function(Fp8Stream<false, 2>());
+    return config.batch == 2 ? function(Fp8Stream<true, 2>()) : function(Fp8Stream<true, 3>());
+  }
+  DispatchDecoder(shape.format, [&](auto decoder) {
+    using Decoder = decltype(decoder);
+    constexpr int kShort = StreamUnits(Decoder::kFormat, false), kLong = StreamUnits(Decoder::kFormat, true);
+    config.batch == kShort ? function(PackedStream<Decoder, kShort>()) : function(PackedStream<Decoder, kLong>());
+  });
 }
 
 }  // namespace
@@ -359,19 +362,23 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
   StreamLaunch gate_up = Describe(experts.shape, plan, false), down = Describe(experts.shape, plan, true);
   gate_up.params.experts = down.params.experts = experts;
   gate_up.params.hidden = down.params.hidden = static_cast<uint16_t*>(hidden);
-  gate_up.params.maps[0] = WeightMap(experts.gate_up, 2, kTileChannels);
-  gate_up.params.maps[1] = WeightMap(experts.shared_gate_up, 2, kTileChannels);
-  down.params.maps[0] = WeightMap(experts.down, 1, down.params.tile_rows);
-  down.params.maps[1] = WeightMap(experts.shared_down, 1, down.params.tile_rows);
-  DispatchBatch(plan.stream_gate_up, [&](auto batch) {
+  KeepOneOnEachSm(gate_up.shape, down.shape,
+                  IsPacked(experts.shape.format) ? kPackedStreamRegisters : kFp8StreamRegisters);
+  if (!IsPacked(experts.shape.format) && !experts.shape.portable) {
+    gate_up.params.maps[0] = WeightMap(experts.gate_up, 2, kTileChannels);
+    gate_up.params.maps[1] = WeightMap(experts.shared_gate_up, 2, kTileChannels);
+    down.params.maps[0] = WeightMap(experts.down, 1, down.params.tile_rows);
+    down.params.maps[1] = WeightMap(experts.shared_down, 1, down.params.tile_rows);
+  }
+  DispatchFormat(experts.shape, plan.stream_gate_up, [&](auto format) {
     if (experts.input_type == FloatType::kBf16) {
-      Launch<StreamGateUpKernel<Bf16, batch>>(gate_up.shape, stream, gate_up.params);
+      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16>>(gate_up, stream);
     } else {
-      Launch<StreamGateUpKernel<Fp16, batch>>(gate_up.shape, stream, gate_up.params);
+      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Fp16>>(gate_up, stream);
     }
   });
-  DispatchBatch(plan.stream_down,
-                [&](auto batch) { Launch<StreamDownKernel<batch>>(down.shape, stream, down.params); });
+  DispatchFormat(experts.shape, plan.stream_down,
+                 [&](auto format) { LaunchWithAllSharedMemory<StreamKernel<decltype(format), void>>(down, stream); });
 }
 
 }  // namespace paddle_moe

@@ -5,6 +5,11 @@
 
 namespace paddle_moe {
 
+// Packed units in a warp's ring. About 64 KB in flight fill an SM's share of the bandwidth, and more only adds latency.
+constexpr int StreamUnits(WeightFormat format, bool few_warps) {
+  return format == WeightFormat::kBf16 ? 2 : format == WeightFormat::kNvfp4 && few_warps ? 8 : 4;
+}
+
 // The shared memory that a block of the larger kernel needs.
 int64_t StreamSharedBytes(const ExpertsShape& shape, const ExpertsPlan& plan);
 

@@ -1,14 +1,20 @@
-"""One module for each backend, and the function that chooses among them.
+"""The backends, and the function that chooses among them.
 
-A backend has `route`, `experts` and `forward`. They take tokens [..., hidden] and arguments that are already checked.
+A backend has `route`, `experts` and `forward`. They take tokens [..., hidden], arguments that are already checked, and
+the experts as its `pack` leaves them, under its `buffer_names`. `unpack` gives the plain layout back.
 """
 
-from types import ModuleType
+from typing import Any
 
-from paddle_moe.backends import reference, sm90
+from paddle_moe.backends import reference
+from paddle_moe.backends.kernels import KernelBackend
 from paddle_moe.checks import check_choice
 
-BACKENDS: dict[str, ModuleType] = {"reference": reference, "sm90": sm90}
+BACKENDS: dict[str, Any] = {
+    "reference": reference,
+    "sm90": KernelBackend(portable=False),
+    "portable": KernelBackend(portable=True),
+}
 
 
 def choose_backend(requested: str, capability: int) -> str:
@@ -16,9 +22,9 @@ def choose_backend(requested: str, capability: int) -> str:
     check_choice("backend", requested, ("auto", *BACKENDS))
     if requested == "reference" or (requested == "auto" and capability == 0):
         return "reference"
-    if capability != 90:
+    chosen = requested if requested != "auto" else "sm90" if capability == 90 else "portable"
+    if capability < 80 or (chosen == "sm90" and capability != 90):
+        needed = "a Hopper GPU (sm90)" if chosen == "sm90" else "a GPU from sm80 on"
         device = f"this GPU is sm{capability}" if capability else "the weights are not on an NVIDIA GPU"
-        raise ValueError(
-            f'The layers\' kernels need a Hopper GPU (sm90), but {device}. backend="reference" runs anywhere.'
-        )
-    return "sm90"
+        raise ValueError(f'The {chosen} backend needs {needed}, but {device}. backend="reference" runs anywhere.')
+    return chosen

@@ -1,7 +1,5 @@
 """A linear layer in block FP8."""
 
-import functools
-
 import paddle
 
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
@@ -78,11 +76,10 @@ def _forward(layer: FP8Linear, x: paddle.Tensor) -> paddle.Tensor:
     shape = check_tensor("x", x, FLOAT_TYPES, beside=layer._anchor())
     if not shape or shape[-1] != layer.in_features:
         raise ValueError(f"x must have shape [..., {layer.in_features}], not {list(shape)}")
-    plain = layer.backend == "reference"
-    compute = (
-        functools.partial(call_reference, gemm.fp8_linear) if plain else functools.partial(call_kernel, "fp8_linear")
-    )
-    return without_backward(compute, x, layer.weight, layer.weight_scale_inv, layer.bias if layer._has_bias else None)
+    tensors = x, layer.weight, layer.weight_scale_inv, layer.bias if layer._has_bias else None
+    if layer.backend == "reference":
+        return without_backward(call_reference, gemm.fp8_linear, *tensors)
+    return without_backward(call_kernel, "fp8_linear", *tensors, layer.backend == "portable")
 
 
 def _check_features(in_features: int, out_features: int) -> None:

@@ -39,7 +39,7 @@ class FusedMoE(QuantizedLayer):
     Attributes:
         config: The layer's `MoEConfig`.
         weight_format: The name of the arithmetic, which is the same on every backend.
-        backend: What runs it on its present device: "sm90" or "reference".
+        backend: What runs it on its present device: "sm90", "portable" or "reference".
         shard: The part that this process holds.
     """
 
@@ -256,10 +256,17 @@ class FusedMoE(QuantizedLayer):
         super()._load(state)
 
     def _pack(self, state: State) -> State:
-        names = FORMATS[self.weight_format].names
-        buffers = {name: state[name] for name in names if self.shard.has_routed}
-        if self.shard.shared_width:
-            buffers.update((f"shared_{name}", state[_SHARED + name].unsqueeze(0)) for name in names)
+        weight_format, backend, shard = FORMATS[self.weight_format], BACKENDS[self.backend], self.shard
+        names, self._buffer_names = weight_format.names, backend.buffer_names(weight_format)
+        buffers: State = {}
+        if shard.has_routed:
+            routed = backend.pack(shard.routed_config, weight_format, tuple(state[name] for name in names))
+            buffers.update(zip(self._buffer_names, routed, strict=True))
+        if shard.shared_width:
+            shared = backend.pack(
+                shard.shared_config, weight_format, tuple(state[_SHARED + name].unsqueeze(0) for name in names)
+            )
+            buffers.update((f"shared_{name}", tensor) for name, tensor in zip(self._buffer_names, shared, strict=True))
         if self._has_router:
             router = Router(*split_terms(state[_ROUTER]), state[_BIAS])
             buffers.update((f"router_{name}", tensor) for name, tensor in router._asdict().items())
@@ -271,13 +278,22 @@ class FusedMoE(QuantizedLayer):
         return buffers
 
     def _unpack(self) -> State:
-        names, buffers = FORMATS[self.weight_format].names, self._buffers
+        config, weight_format, buffers = self.config, FORMATS[self.weight_format], self._buffers
+
+        def plain(prefix: str, width: range) -> State:
+            packed = tuple(buffers[prefix + name] for name in self._buffer_names)
+            experts = BACKENDS[self.backend].unpack(config, weight_format, packed, len(width))
+            return dict(zip(weight_format.names, experts, strict=True))
+
         state = (
             {_ROUTER: join_terms(buffers["router_terms"]), _BIAS: buffers["router_bias"]} if self._has_router else {}
         )
-        state.update((name, buffers[name]) for name in names if self.shard.has_routed)
+        if self.shard.has_routed:
+            state.update(plain("", self.shard.width))
         if self.shard.shared_width:
-            state.update((_SHARED + name, buffers[f"shared_{name}"][0]) for name in names)
+            state.update(
+                (_SHARED + name, tensor[0]) for name, tensor in plain("shared_", self.shard.shared_width).items()
+            )
         state.update((name, buffers[name]) for name in (_ACTIVATION_SCALES, _BOUNDS) if name in buffers)
         return state
 
@@ -297,8 +313,8 @@ class FusedMoE(QuantizedLayer):
 
     def _local(self, x: paddle.Tensor) -> LocalExperts:
         shard, kind = self.shard, FORMATS[self.weight_format]
-        routed = self._tensors(x, "", kind.names) if shard.has_routed else None
-        shared = self._tensors(x, "shared_", kind.names) if shard.shared_width else None
+        routed = self._tensors(x, "", self._buffer_names) if shard.has_routed else None
+        shared = self._tensors(x, "shared_", self._buffer_names) if shard.shared_width else None
         return LocalExperts(shard, self.backend, kind, routed, shared, self._activation_scales(x))
 
     def _settings(self) -> dict[str, Any]:
@@ -322,8 +338,8 @@ def _forward(layer: FusedMoE, x: paddle.Tensor, capacity: int | None) -> paddle.
     if layer.shard.parallel or capacity is not None:
         return without_backward(modes.forward, x, layer._local(x), layer._router(x), capacity)
     config, weight_format = layer.config, FORMATS[layer.weight_format]
-    routed = layer._tensors(x, "", weight_format.names)
-    shared = layer._tensors(x, "shared_", weight_format.names) if config.shared_intermediate_size else None
+    routed = layer._tensors(x, "", layer._buffer_names)
+    shared = layer._tensors(x, "shared_", layer._buffer_names) if config.shared_intermediate_size else None
     return without_backward(
         BACKENDS[layer.backend].forward,
         x,
@@ -355,7 +371,7 @@ def _experts(
     if layer.shard.parallel or capacity is not None:
         return without_backward(modes.experts, x, topk_ids, topk_weights, layer._local(x), capacity)
     weight_format = FORMATS[layer.weight_format]
-    routed = layer._tensors(x, "", weight_format.names)
+    routed = layer._tensors(x, "", layer._buffer_names)
     return without_backward(
         BACKENDS[layer.backend].experts,
         x,

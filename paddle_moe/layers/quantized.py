@@ -29,7 +29,7 @@ class QuantizedLayer(paddle.nn.Layer):
     """Keeps its tensors in buffers that casts leave alone, and loads a state dict whole or not at all.
 
     A subclass describes its state dict in `_state_specs`, and converts between that and its buffers in `_pack` and
-    `_unpack`.
+    `_unpack`. The buffers may depend on `backend`.
     """
 
     def __init__(self, backend: str) -> None:
@@ -47,10 +47,13 @@ class QuantizedLayer(paddle.nn.Layer):
         raise NotImplementedError
 
     def _adopt(self, state: State) -> None:
-        """Make the buffers from a checked state dict, sharing its memory."""
-        for name, tensor in self._pack(state).items():
+        """Choose the backend for where a checked state dict is, and make the buffers, sharing memory if they can."""
+        probe = next(iter(state.values())) if state else paddle.empty([1], "uint8")
+        self.backend = choose_backend(self._requested_backend, extension.capability(probe))
+        buffers = self._pack(state)
+        self._buffers.clear()
+        for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
-        self.backend = choose_backend(self._requested_backend, extension.capability(self._anchor()))
 
     def _adopt_zeros(self) -> None:
         choose_backend(self._requested_backend, extension.capability(paddle.empty([1], "uint8")))
@@ -72,10 +75,10 @@ class QuantizedLayer(paddle.nn.Layer):
         for name, spec in specs.items():
             value = state[name]
             value = paddle.to_tensor(value, place="cpu") if isinstance(value, np.ndarray) else value
-            checked[name] = as_stored(name, value, spec)
+            checked[name] = as_stored(name, value, spec).to(self._anchor().place)
         # In place, so that captured graphs see the new weights.
         for name, tensor in self._pack(checked).items():
-            self._buffers[name].copy_(tensor.to(self._buffers[name].place), True)
+            self._buffers[name].copy_(tensor, True)
 
     def set_state_dict(self, state_dict: Mapping[str, Any], use_structured_name: bool = True) -> tuple[list, list]:
         """Load every tensor of `state_dict` in place, or raise and change nothing."""
@@ -111,10 +114,10 @@ class QuantizedLayer(paddle.nn.Layer):
         """Moves between devices pass; casts of codes, scales or a router would destroy them."""
         if device is None:
             return
-        backend = choose_backend(self._requested_backend, extension.capability(paddle.zeros([1], "uint8").to(device)))
-        for name, buffer in self._buffers.items():
-            self._buffers[name] = buffer.to(device)
-        self.backend = backend
+        probe = paddle.zeros([1], "uint8").to(device)
+        if probe._place_str != self._anchor()._place_str:
+            choose_backend(self._requested_backend, extension.capability(probe))
+            self._adopt({name: tensor.to(device) for name, tensor in self._unpack().items()})
 
 
 class _ParentLoad:

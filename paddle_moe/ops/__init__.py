@@ -7,6 +7,21 @@ from paddle_moe.ops.attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from paddle_moe.ops.int8 import (
+    fused_expert_moe,
+    moe_expert_dispatch,
+    moe_expert_ffn,
+    moe_expert_reduce,
+    plain_int8_weight,
+)
+from paddle_moe.ops.nvfp4 import (
+    cutlass_fp4_group_mm,
+    cutlass_moe_fp4,
+    prepare_moe_input,
+    scaled_fp4_experts_quant,
+    scaled_fp4_quant,
+    shuffle_rows,
+)
 from paddle_moe.ops.permute import count_tokens_per_expert_func, ep_moe_expert_combine, ep_moe_expert_dispatch_fp8
 from paddle_moe.ops.quant import (
     fused_mask_swiglu_fp8_quant,
@@ -28,24 +43,35 @@ from paddle_moe.ops.sampling import (
 __all__ = [
     "cache_kv_with_rope",
     "count_tokens_per_expert_func",
+    "cutlass_fp4_group_mm",
+    "cutlass_moe_fp4",
     "ep_moe_expert_combine",
     "ep_moe_expert_dispatch_fp8",
     "flash_attention",
     "flash_attn_unpadded",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_expert_moe",
     "fused_mask_swiglu_fp8_quant",
     "fused_swiglu_fp8_quant",
     "get_moe_scores",
     "group_swiglu_with_masked",
     "masked_per_token_quant",
     "min_p_sampling",
+    "moe_expert_dispatch",
+    "moe_expert_ffn",
+    "moe_expert_reduce",
     "moe_topk_select",
     "noaux_tc",
     "per_token_quant",
     "per_token_quant_padding",
+    "plain_int8_weight",
+    "prepare_moe_input",
     "rejection_top_p_sampling",
     "sample_from_logits",
+    "scaled_fp4_experts_quant",
+    "scaled_fp4_quant",
+    "shuffle_rows",
     "top_k_renorm_probs",
     "top_k_top_p_sampling",
 ]

@@ -62,8 +62,8 @@ def _run(
         check_tensor("masked_m" if masked else "m_indices", groups, (paddle.int32,), a_rows[:1], a_codes)
     if addend is not None:
         check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
-    choose_backend("auto", extension.capability(a_codes))
-    dispatch.run("fp8_gemm", gemm.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, expected_rows)
+    options = expected_rows, choose_backend("auto", extension.capability(a_codes)) == "portable"
+    dispatch.run("fp8_gemm", gemm.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
 
 
 def _check_recipe(recipe: Sequence[int] | None) -> None:

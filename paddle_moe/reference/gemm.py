@@ -38,6 +38,7 @@ def fp8_gemm(
     addend: paddle.Tensor | None,
     out: paddle.Tensor,
     expected_rows: int,
+    portable: bool,
 ) -> None:
     """Fills `out`, but for rows that have no group."""
     if 0 in out.shape:

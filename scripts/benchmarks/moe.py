@@ -1,7 +1,8 @@
-"""The FP8 MoE layer: `experts` on given routing, and the whole `forward`."""
+"""The MoE layer in each format: `experts` on given routing, and the whole `forward`."""
 
 import dataclasses
 import functools
+import gc
 import math
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig, extension, roofline
+from paddle_moe.formats import FORMATS
 
 MODELS = {
     "ERNIE-4.5-21B-A3B": MoEConfig(2560, 1536, 64, 6, shared_intermediate_size=3072),
@@ -25,34 +27,54 @@ UNTUNED = {
     "DeepSeek-V3": (MoEConfig(7168, 2048, 256, 8), [77, 700]),
     "Qwen3-235B-A22B-TP8": (MoEConfig(4096, 192, 128, 8), [3, 700]),
 }
+WIDE = {"E256-H2048-I7168": MoEConfig(2048, 7168, 256, 8)}
+OTHER_FORMATS = {
+    "nvfp4": ["Qwen3-30B-A3B", *WIDE],
+    "bf16": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"],
+    "int8": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B", "DeepSeek-V3-TP8"],
+}
 H100 = roofline.Limits(3.18e6, 1487e6)  # measured: a plain read, and a dense FP8 product
+H100_BF16 = H100._replace(flops_per_us=783e6)
+WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16}
+E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 COLD_BYTES = 200e6
 SAMPLED_ROWS = 64
 
 
 def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> paddle.Tensor:
-    """Drawn in place, since the largest model's weights take 11 GB."""
+    """Drawn in place, since the largest model's weights take 23 GB."""
     values = paddle.empty(list(shape), str(dtype).removeprefix("torch."))
     as_torch(values).normal_(std=shape[-1] ** -0.5)
     return values
 
 
 @functools.lru_cache(maxsize=1)
-def _copies(config: MoEConfig) -> list[FusedMoE]:
+def _copies(config: MoEConfig, name: str, backend: str) -> list[FusedMoE]:
     return []
 
 
-def _layers(config: MoEConfig, count: int) -> list[FusedMoE]:
-    layers, hidden = _copies(config), config.hidden_size
+def _release_memory() -> None:
+    """Graphs allocate from pools of their own, so they cannot use what earlier models left in the caches."""
+    gc.collect()
+    paddle.device.empty_cache()
+    torch.cuda.empty_cache()
+
+
+def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "sm90") -> list[FusedMoE]:
+    layers, hidden = _copies(config, name, backend), config.hidden_size
     width, shared_width = config.intermediate_size, config.shared_intermediate_size
+    if not layers:
+        _release_memory()
     while len(layers) < count:
         # ERNIE's routers are float32, and the others' bf16.
         router = _normal(
             config.num_experts, hidden, dtype=torch.float32 if config.num_experts == 64 else torch.bfloat16
         )
-        routed = _normal(config.num_experts, 2 * width, hidden), _normal(config.num_experts, hidden, width)
+        gate_up, down = _normal(config.num_experts, 2 * width, hidden), _normal(config.num_experts, hidden, width)
         shared = (_normal(2 * shared_width, hidden), _normal(hidden, shared_width)) if shared_width else (None, None)
-        layers.append(FusedMoE.from_weights(config, router, *routed, None, *shared))
+        layers.append(
+            FusedMoE.from_weights(config, router, gate_up, down, None, shared[0], shared[1], None, name, backend)
+        )
     return layers[:count]
 
 
@@ -71,17 +93,23 @@ def _round_rows(rows: torch.Tensor) -> torch.Tensor:
     return ((blocks * 448 / amax).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(1)[:, : rows.shape[1]]
 
 
-def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The format's result for `x`, stacked on the float32 one."""
-
-    def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        expanded = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+def _dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+    if name == "fp8":
+        expanded = scales[0].repeat_interleave(128, 0).repeat_interleave(128, 1)
         return codes.view(torch.float8_e4m3fn).float() * expanded[: codes.shape[0], : codes.shape[1]]
+    if name == "nvfp4":
+        values = torch.tensor(E2M1, device="cuda")[torch.stack([codes & 15, codes >> 4], 2).flatten(1).int()]
+        return values * (scales[0].view(torch.float8_e4m3fn).float() * scales[1]).repeat_interleave(16, 1)
+    return codes.float() * (scales[0][:, None] if scales else 1)
 
-    halves = map(dequantize, tensors[0].chunk(2), tensors[1].chunk(2))
-    gate, up = (torch.stack([_round_rows(x), x]) @ half.T for half in halves)
-    rounded = (F.silu(gate[0].bfloat16().float()) * up[0].bfloat16().float()).bfloat16().float()
-    output = torch.stack([_round_rows(rounded), F.silu(gate[1]) * up[1]]) @ dequantize(*tensors[2:]).T
+
+def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor], name: str = "fp8") -> torch.Tensor:
+    """The format's result for `x`, stacked on the float32 one."""
+    rounded, split = _round_rows if name == "fp8" else torch.clone, len(tensors) // 2
+    halves = (_dequantize(name, *half) for half in zip(*(tensor.chunk(2) for tensor in tensors[:split]), strict=True))
+    gate, up = (torch.stack([rounded(x), x]) @ half.T for half in halves)
+    hidden = (F.silu(gate[0].bfloat16().float()) * up[0].bfloat16().float()).bfloat16().float()
+    output = torch.stack([rounded(hidden), F.silu(gate[1]) * up[1]]) @ _dequantize(name, *tensors[split:]).T
     return torch.stack([output[0].bfloat16().float(), output[1]])
 
 
@@ -91,16 +119,15 @@ def sample_results(
     """Some rows' indices, the format's result for those rows, and the float32 one."""
     rows = torch.linspace(0, len(x) - 1, min(len(x), SAMPLED_ROWS), device="cuda").long()
     x, ids, weights = x[rows].float(), ids[rows], weights[rows]
-    buffers = {name: as_torch(tensor) for name, tensor in layer.named_buffers()}
-    names = [name for name in buffers if name.startswith(("up_", "down_"))]
-    sums = torch.zeros(2, *x.shape, device="cuda")
+    state, name = {key: as_torch(tensor) for key, tensor in layer.state_dict().items()}, layer.weight_format
+    keys, sums = FORMATS[name].names, torch.zeros(2, *x.shape, device="cuda")
     for expert in ids.unique().tolist():
         taken, slots = (ids == expert).nonzero(as_tuple=True)
         sums[:, taken] += weights[taken, slots, None] * apply_expert(
-            x[taken], [buffers[name][expert] for name in names]
+            x[taken], [state[key][expert] for key in keys], name
         )
     if whole and layer.config.shared_intermediate_size:
-        sums += apply_expert(x, [buffers[f"shared_{name}"][0] for name in names])
+        sums += apply_expert(x, [state[f"shared_experts.{key}"] for key in keys], name)
     expected, exact = sums.bfloat16().float()
     return rows, expected, exact
 
@@ -115,18 +142,27 @@ def _check(
     assert (y - exact).norm() <= 1.02 * (expected - exact).norm()
 
 
-def rotate_layers(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False) -> list[FusedMoE]:
+def _limits(name: str) -> roofline.Limits:
+    return H100 if name == "fp8" else H100_BF16
+
+
+def rotate_layers(
+    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "sm90"
+) -> list[FusedMoE]:
     """The layer for each call of a graph, from enough copies that every call's weights are cold."""
     count = config.num_experts
     expected_touched = config.top_k if skew == "same-experts" else count * (1 - (1 - config.top_k / count) ** tokens)
-    estimate = roofline.layer_work(config, tokens, expected_touched, whole)
-    num_calls = min(max(round(4000 / H100.floor_us(estimate)[0]), 1), 16)
-    layers = _layers(config, min(math.ceil(COLD_BYTES / estimate.bytes) + (estimate.bytes < COLD_BYTES), num_calls))
+    estimate = roofline.layer_work(config, tokens, expected_touched, whole, WEIGHT_BYTES[name])
+    num_calls = min(max(round(4000 / _limits(name).floor_us(estimate)[0]), 1), 16)
+    copies = min(math.ceil(COLD_BYTES / estimate.bytes) + (estimate.bytes < COLD_BYTES), num_calls)
+    layers = _layers(config, copies, name, backend)
     return [layers[index % len(layers)] for index in range(num_calls)]
 
 
-def _run(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False) -> Row:
-    count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole)
+def _run(
+    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "sm90"
+) -> Row:
+    count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole, name, backend)
     calls, inputs = [], []
     for layer in layers:
         x = to_paddle(torch.randn(tokens, config.hidden_size, device="cuda").bfloat16())
@@ -141,9 +177,12 @@ def _run(config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = Fa
 
     touched = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
     shape = config.top_k, count, config.hidden_size, config.intermediate_size, config.shared_intermediate_size * whole
-    plan = extension.kernels().moe_plan(tokens, *shape, torch.cuda.get_device_properties().multi_processor_count)
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    plan = extension.kernels().moe_plan(tokens, *shape, FORMATS[name].encoding, backend == "portable", sms)
     return measure(calls, check, flush_cache=False) | {
-        "floor_us": round(H100.floor_us(roofline.layer_work(config, tokens, touched, whole))[0], 1),
+        "floor_us": round(
+            _limits(name).floor_us(roofline.layer_work(config, tokens, touched, whole, WEIGHT_BYTES[name]))[0], 1
+        ),
         "scratch_mb": round(plan["scratch_bytes"] / 1e6, 1),
     }
 
@@ -166,3 +205,14 @@ def cases() -> Iterator[Case]:
     for model, (config, counts) in UNTUNED.items():
         for tokens in counts:
             yield Case(f"untuned-fp8/{model}/{tokens}", functools.partial(_run, config, tokens))
+    for name, models in OTHER_FORMATS.items():
+        for model in models:
+            for tokens in TOKENS:
+                yield Case(
+                    f"layer-{name}/{model}/{tokens}", functools.partial(_run, (MODELS | WIDE)[model], tokens, name=name)
+                )
+    for name in WEIGHT_BYTES:
+        for model in ("ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"):
+            for tokens in (1, 128, 8192):
+                run = functools.partial(_run, MODELS[model], tokens, name=name, backend="portable")
+                yield Case(f"portable-{name}/{model}/{tokens}", run)
