@@ -29,7 +29,7 @@ from moe_cases import (
 from paddle_moe import FusedMoE, MoEConfig, timing
 
 # One count for each loop and tile of the kernels; see test_the_counts_reach_every_plan.
-COUNTS = [1, 3, 8, 77, 300, 1100]
+COUNTS = [1, 3, 8, 77, 165, 300, 1600]
 PATH_COUNTS = [1, 8, 300]
 
 
@@ -98,7 +98,8 @@ def test_the_counts_reach_every_plan(kernels):
             ("stream", 8, False),
             ("wgmma_fp8", 64, True),
             ("wgmma_fp8", 128, True),
-            ("wgmma_fp8", 128, False),
+            ("wgmma_fp8", 256, True),
+            ("wgmma_fp8", 256, False),
         }
 
 
