@@ -87,7 +87,7 @@ def low_latency_dispatch(device, codes, scales, ids, rank, capacity):
 
 
 @pytest.mark.parametrize(
-    ("ue8m0", "capacity", "expected_rows"), [(False, 0, None), (True, 0, 8), (True, 4, 64), (False, 0, 400)]
+    ("ue8m0", "capacity", "expected_rows"), [(False, 0, 128), (True, 0, 8), (True, 4, 64), (False, 0, 400)]
 )
 def test_low_latency_mode(device, ue8m0, capacity, expected_rows):
     """The hints and the capacity that is no multiple of 8 reach both tile heights, in one launch and in two."""

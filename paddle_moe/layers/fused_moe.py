@@ -229,7 +229,7 @@ class FusedMoE(QuantizedLayer):
         return _deepep(deepep.normal, self, recv_x, recv_topk_idx, recv_topk_weights)
 
     def deepep_low_latency(
-        self, recv_x: deepep.Quantized, recv_count: paddle.Tensor, expected_rows: int | None = None
+        self, recv_x: deepep.Quantized, recv_count: paddle.Tensor, expected_rows: int = 128
     ) -> paddle.Tensor:
         """This rank's experts on what DeepEP's `low_latency_dispatch` returned, as bf16 for its `low_latency_combine`.
 

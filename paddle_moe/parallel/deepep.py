@@ -28,18 +28,14 @@ def normal(
     check_tensor("recv_topk_weights", weights, (paddle.float32,), [rows, choices], anchor)
     if isinstance(recv_x, paddle.Tensor):
         return without_backward(local.experts, recv_x, ids, weights)
-    return without_backward(local.quantized_experts, *recv_x, ids, weights, rows * choices // len(local.shard.experts))
+    return without_backward(local.quantized_experts, *recv_x, ids, weights, local.shard.expected_rows(rows, choices))
 
 
-def low_latency(
-    local: LocalExperts, recv_x: Quantized, counts: paddle.Tensor, expected_rows: int | None
-) -> paddle.Tensor:
+def low_latency(local: LocalExperts, recv_x: Quantized, counts: paddle.Tensor, expected_rows: int) -> paddle.Tensor:
     anchor = _anchor(local)
     experts, capacity = _check_quantized(local, recv_x, [len(local.shard.experts), "capacity"])
     check_int("the capacity of recv_x", capacity, 0, MAX_PAIRS // experts)
     check_tensor("recv_count", counts, (paddle.int32,), [experts], anchor)
-    if expected_rows is None:  # as if every rank's batch were full
-        expected_rows = capacity * local.shard.config.top_k // local.shard.config.num_experts
     check_int("expected_rows", expected_rows, 0)
     return without_backward(local.masked_experts, *recv_x, counts, min(expected_rows, capacity))
 

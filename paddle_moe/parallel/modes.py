@@ -100,12 +100,10 @@ def _across_experts(
     elif layout.payload == Payload.BF16:
         replies = local.experts(*fields)
     else:
-        # With a capacity there is room for every token of the group, and otherwise only for those that chose this rank.
-        spread_over = config.num_experts if capacity else len(local.shard.experts)
         codes, scales, local_ids, local_weights = fields
-        replies = local.quantized_experts(
-            codes, scales, local_ids, local_weights, sum(received) * choices // spread_over
-        )
+        rows = sum(received)
+        expected_rows = rows * choices // config.num_experts if capacity else local.shard.expected_rows(rows, choices)
+        replies = local.quantized_experts(codes, scales, local_ids, local_weights, expected_rows)
     replies = collectives.all_to_all(replies, received, sent, group)
     shared = local.shared_expert(tokens) if with_shared and local.shared is not None and num_tokens else None
     return local.run("add_replies", replies, places, shared, x)

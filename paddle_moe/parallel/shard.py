@@ -85,6 +85,11 @@ class Shard:
     def _unrouted_config(self, num_experts: int, width: int) -> MoEConfig:
         return MoEConfig(self.config.hidden_size, width, num_experts, 1, swiglu_limit=self.config.swiglu_limit)
 
+    def expected_rows(self, received: int, choices: int) -> int:
+        """Of one expert under even routing, among `received` tokens that each chose at least one of this rank's."""
+        chance = 1 - (1 - len(self.experts) / self.config.num_experts) ** choices
+        return round(received / chance * choices / self.config.num_experts)
+
     @property
     def bounds(self) -> list[int]:
         return [end for part in (self.experts, self.width, self.shared_width) for end in (part.start, part.stop)]
