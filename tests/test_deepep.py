@@ -86,11 +86,17 @@ def low_latency_dispatch(device, codes, scales, ids, rank, capacity):
     return recv_x, on(device, np.array([len(rows) for rows, _ in pairs], np.int32)), pairs
 
 
+def add_weighted(total, y, pairs, weights):
+    for results, (rows, slots) in zip(array(y), pairs, strict=True):
+        total[rows] += weights[rows, slots, None] * results[: len(rows)]
+
+
 @pytest.mark.parametrize(
-    ("ue8m0", "capacity", "expected_rows"), [(False, 0, 128), (True, 0, 8), (True, 4, 64), (False, 0, 400)]
+    ("ue8m0", "capacity", "expected_rows"),
+    [(False, 0, 128), (True, 0, 8), (True, 4, 64), (False, 0, 300), (False, 0, 400)],
 )
 def test_low_latency_mode(device, ue8m0, capacity, expected_rows):
-    """The hints and the capacity that is no multiple of 8 reach both tile heights, in one launch and in two."""
+    """The hints and the capacity that is no multiple of 8 reach every tile height, in one launch and in two."""
     count = 96 if device == "cpu" else 800
     codes, scales, x, ids, weights = traffic(count, ue8m0)
     total = np.zeros(x.shape, np.float32)
@@ -98,9 +104,22 @@ def test_low_latency_mode(device, ue8m0, capacity, expected_rows):
         recv_x, counts, pairs = low_latency_dispatch(device, codes, scales, ids, rank, count // 2 + capacity)
         y = shard(rank, device).deepep_low_latency(recv_x, counts, expected_rows)
         assert (y.shape, y.dtype) == (recv_x[0].shape, paddle.bfloat16)
-        for results, (rows, slots) in zip(array(y), pairs, strict=True):
-            total[rows] += weights[rows, slots, None] * results[: len(rows)]
+        add_weighted(total, y, pairs, weights)
     assert_equals_whole_layer(total, device, x, ids, weights)
+
+
+def test_the_ue8m0_format_keeps_its_own_rounding(device):
+    """With float32 scales for SwiGLU's output, the result would be outside the tolerance."""
+    codes, scales, x, ids, weights = traffic(96, True)
+    layer, local = shard(0, device, weight_format="fp8_ue8m0"), np.where(ids < LOCAL, ids, -1)
+    whole = whole_layer(CONFIG, device, "fp8_ue8m0")
+    expected = array(whole.experts(x.to(device), on(device, local), on(device, weights)))
+    recv_x = on(device, codes).view("float8_e4m3fn"), on(device, scales)
+    assert_matches(array(layer.deepep_normal(recv_x, on(device, local), on(device, weights))), expected)
+    recv_x, counts, pairs = low_latency_dispatch(device, codes, scales, ids, 0, 48)
+    total = np.zeros_like(expected)
+    add_weighted(total, layer.deepep_low_latency(recv_x, counts), pairs, weights)
+    assert_matches(total, expected)
 
 
 def test_wild_counts_are_clamped_and_an_engines_own_tensors_serve(device):
@@ -136,7 +155,11 @@ def test_refusals():
         (lambda: layer.deepep_low_latency(masked, counts, -1), ValueError, "expected_rows must be at least 0"),
         (lambda: shard(0, "cpu", SCARCE, "tensor").deepep_normal(pair, *routing), ValueError, "whole experts"),
         (lambda: shard(0, "cpu", SCARCE).deepep_normal(pair, *routing), ValueError, "multiple of 8 ranks, not 3"),
-        (lambda: shard(0, "cpu", weight_format="int8").deepep_normal(pair, *routing), ValueError, "'int8' .* no FP8"),
+        (
+            lambda: shard(0, "cpu", weight_format="int8").deepep_normal(pair, *routing),
+            ValueError,
+            "'int8' takes no FP8",
+        ),
     ]:
         with pytest.raises(error, match=message):
             call()

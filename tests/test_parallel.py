@@ -30,11 +30,13 @@ SMALL = MoEConfig(64, 272, 3, 2, shared_intermediate_size=144)
 
 
 @functools.cache
-def ranks_of(config, parallel, size, device="cpu", weight_format="fp8"):
+def ranks_of(config, parallel, size, device="cpu", weight_format="fp8", backend="auto"):
     """Their groups and layers. Comparing their settings, which has tests of its own, would make each three times."""
     groups, arguments = played_groups(size), constructor_arguments(config, device, weight_format)
     make = FusedMoE.from_weights.__wrapped__
-    return groups, [make(FusedMoE, config, **arguments, group=group, parallel=parallel) for group in groups]
+    return groups, [
+        make(FusedMoE, config, **arguments, backend=backend, group=group, parallel=parallel) for group in groups
+    ]
 
 
 def save_checkpoint(folder, config):
@@ -170,12 +172,16 @@ def test_leading_axes_are_kept(device, parallel):
 
 
 @pytest.mark.parametrize("parallel", MODES)
-@pytest.mark.parametrize("weight_format", [name for name in FORMATS if name != "fp8"])
-def test_other_formats(parallel, weight_format):
-    groups, layers = ranks_of(SMALL, parallel, 2, "cpu", weight_format)
-    xs = [batch(SMALL, parallel, rank, counts=[9, 4]) for rank in range(2)]
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize(
+    "backend", ["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "portable"))]
+)
+def test_every_format(request, parallel, weight_format, backend):
+    device = "cpu" if backend == "reference" else request.getfixturevalue("gpu")
+    groups, layers = ranks_of(SMALL, parallel, 2, device, weight_format, backend)
+    xs = [batch(SMALL, parallel, rank, counts=[40, 4]).to(device) for rank in range(2)]
     for x, y in zip(xs, play_well(groups, lambda rank: layers[rank](xs[rank])), strict=True):
-        assert_agrees(y, whole_layer(SMALL, "cpu", weight_format)(x))
+        assert_agrees(y, whole_layer(SMALL, device, weight_format)(x))
 
 
 @pytest.mark.parametrize("parallel", MODES)

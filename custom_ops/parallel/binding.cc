@@ -67,7 +67,7 @@ Fp8Rows RowsOf(const Tensor& codes, const Tensor& scales) {
 
 // Like `moe_experts`, for tokens that are already quantised. Their codes fill whole blocks.
 Tensors QuantizedExperts(const Tensor& given, const Tensor& scales, const Tensor& topk_ids, const Tensor& topk_weights,
-                         const Tensors& experts, float limit, int expected_rows) {
+                         const Tensors& experts, int format, float limit, int expected_rows, bool portable) {
   const DeviceScope scope(given);
   ExpertsParams params{};
   std::tie(params.gate_up, params.down) = ExpertWeights(experts);
@@ -79,21 +79,22 @@ Tensors QuantizedExperts(const Tensor& given, const Tensor& scales, const Tensor
   const bool in_place = given.strides()[1] == 1 && pitch >= depth && pitch <= INT32_MAX &&
                         (reinterpret_cast<uintptr_t>(given.data()) | pitch) % 16 == 0;
   const Tensor codes = in_place ? given : Packed(given), ids = Packed(topk_ids), weights = Packed(topk_weights);
-  params.shape = {num_tokens, int(ids.dims()[1]), params.down.groups, hidden, params.down.depth};
+  params.shape = {
+      num_tokens, int(ids.dims()[1]), params.down.groups, hidden, params.down.depth, 0, WeightFormat(format), portable};
   params.quantized = RowsOf(codes, scales);
   params.quantized.row_gap = in_place ? pitch - depth : 0;
   params.ids = {Data(ids), ids.dtype() == DataType::INT64};
   params.weights = Data<float>(weights);
   params.limit = limit;
   params.output = Data(output), params.output_type = FloatType::kBf16;
-  const ExpertsPlan plan = TiledPlan(expected_rows, hidden, params.down.depth);
+  const ExpertsPlan plan = TiledPlan(params.shape, expected_rows);
   const Tensor scratch = empty({ExpertsScratchBytes(params.shape, plan)}, DataType::UINT8, given.place());
   LaunchExperts(params, plan, Data(scratch), scope.stream());
   return {output};
 }
 
 Tensors MaskedExperts(const Tensor& given, const Tensor& scales, const Tensor& given_counts, const Tensors& experts,
-                      float limit, int expected_rows) {
+                      int format, float limit, int expected_rows) {
   const DeviceScope scope(given);
   const Tensor output = empty(given.shape(), DataType::BFLOAT16, given.place());
   if (output.numel() == 0) return {output};
@@ -103,7 +104,7 @@ Tensors MaskedExperts(const Tensor& given, const Tensor& scales, const Tensor& g
       {RowLayout::kMasked, groups * capacity, groups, Data<int>(counts)}, expected_rows, RowsOf(codes, scales)};
   params.input.scale_group_gap = scales.strides()[0] - capacity * scales.strides()[1];
   std::tie(params.gate_up, params.down) = ExpertWeights(experts);
-  params.limit = limit;
+  params.format = WeightFormat(format), params.limit = limit;
   params.output = Data(output);
   WithScratch(codes, [&](Scratch& scratch) { LaunchMaskedExperts(params, scratch, scope.stream()); });
   return {output};

@@ -3,8 +3,14 @@
 
 namespace paddle_moe {
 
-ExpertsPlan TiledPlan(int expected_rows, int hidden, int intermediate) {
-  ExpertsPlan plan = PlanExperts({expected_rows, 1, 1, hidden, intermediate}, CurrentDevice().num_sms);
+ExpertsPlan TiledPlan(ExpertsShape shape, int expected_rows) {
+  const int num_sms = CurrentDevice().num_sms;
+  // Low tiles finish sooner, which is all that counts while each has an SM to itself.
+  const int64_t low_tiles =
+      int64_t{shape.num_experts} * CeilDiv(expected_rows, TileRowsFor(1)) * (shape.slice_width() / kScaleBlock);
+  shape.num_tokens = low_tiles <= num_sms ? 1 : expected_rows;
+  shape.top_k = shape.num_experts = 1;
+  ExpertsPlan plan = PlanExperts(shape, num_sms);
   plan.streams = false;  // That loop reads 16-bit tokens.
   return plan;
 }
@@ -12,10 +18,11 @@ ExpertsPlan TiledPlan(int expected_rows, int hidden, int intermediate) {
 void LaunchMaskedExperts(const MaskedExpertsParams& params, Scratch& scratch, cudaStream_t stream) {
   const int hidden = params.down.rows, width = RoundUp(params.down.depth, kScaleBlock);
   const int64_t rows = params.rows.num_rows;
-  const ExpertsPlan plan = TiledPlan(params.expected_rows, hidden, params.down.depth);
+  const ExpertsPlan plan =
+      TiledPlan({0, 1, params.rows.num_groups, hidden, params.down.depth, 0, params.format}, params.expected_rows);
   const TileList tiles = TakeTileList(params.rows, plan.tiled.tile_rows, scratch);
   const GatedOutput gated{scratch.Take<uint8_t>(rows * width), scratch.Take<float>(rows * width / kScaleBlock), rows,
-                          params.limit};
+                          params.limit, params.format == WeightFormat::kFp8Ue8m0};
   if (!scratch.allocated()) return;
 
   const Product gate_up{params.input, params.gate_up, {}, width / kScaleBlock};

@@ -11,14 +11,15 @@ struct MaskedExpertsParams {
   int expected_rows;  // of an expert; only a hint
   Fp8Rows input;
   Fp8Weights gate_up, down;
-  float limit;   // on SwiGLU's inputs; infinite for none
-  void* output;  // bf16, shaped like the input
+  WeightFormat format;  // one of the FP8 ones
+  float limit;          // on SwiGLU's inputs; infinite for none
+  void* output;         // bf16, shaped like the input
 };
 
 // Takes its memory from `scratch`, and launches only if that has any.
 void LaunchMaskedExperts(const MaskedExpertsParams& params, Scratch& scratch, cudaStream_t stream);
 
-// The tiled kernel's plan for experts with about this many rows each.
-ExpertsPlan TiledPlan(int expected_rows, int hidden, int intermediate);
+// A tiled plan for `shape`, whose experts get about `expected_rows` each however many of its ids name none.
+ExpertsPlan TiledPlan(ExpertsShape shape, int expected_rows);
 
 }  // namespace paddle_moe

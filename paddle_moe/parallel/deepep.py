@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe.checks import FP8, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_int, check_tensor
+from paddle_moe.checks import FP8, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.dispatch import without_backward
 from paddle_moe.parallel.local import LocalExperts
 from paddle_moe.reference.fp8 import BLOCK
@@ -33,6 +33,7 @@ def normal(
 
 def low_latency(local: LocalExperts, recv_x: Quantized, counts: paddle.Tensor, expected_rows: int) -> paddle.Tensor:
     anchor = _anchor(local)
+    check_choice("The backend for the low-latency layout", local.backend, ("sm90", "reference"))
     experts, capacity = _check_quantized(local, recv_x, [len(local.shard.experts), "capacity"])
     check_int("the capacity of recv_x", capacity, 0, MAX_PAIRS // experts)
     check_tensor("recv_count", counts, (paddle.int32,), [experts], anchor)
@@ -55,10 +56,7 @@ def _check_quantized(local: LocalExperts, recv_x: Quantized, leading: list[int |
     if not isinstance(recv_x, (tuple, list)) or len(recv_x) != 2:
         raise TypeError(f"recv_x must be a pair (codes, scales), not {type(recv_x).__name__}")
     if not local.takes_fp8:
-        raise ValueError(
-            f"weight_format {local.weight_format.name!r} on backend {local.backend!r} takes no FP8 rows. "
-            "Dispatch bf16 in normal mode."
-        )
+        raise ValueError(f"weight_format {local.weight_format.name!r} takes no FP8 rows: dispatch bf16 in normal mode")
     (codes, scales), hidden = recv_x, local.shard.config.hidden_size
     if isinstance(codes, paddle.pir.Value):
         raise ValueError("DeepEP's layouts cannot be traced into a static graph: use to_static(full_graph=False).")

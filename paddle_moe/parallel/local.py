@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paddle
@@ -27,9 +26,7 @@ class LocalExperts(NamedTuple):
     @property
     def takes_fp8(self) -> bool:
         """Whether tokens may come quantised."""
-        if self.backend == "reference":
-            return isinstance(self.weight_format, Fp8Format)
-        return self.backend == "sm90" and self.weight_format.name == "fp8"
+        return isinstance(self.weight_format, Fp8Format)
 
     def run(self, name: str, *args: Any) -> Any:
         """Kernel `name` or its reference."""
@@ -58,16 +55,17 @@ class LocalExperts(NamedTuple):
         expected_rows: int,
     ) -> paddle.Tensor:
         """bf16 [tokens, hidden] for FP8 tokens that fill whole blocks. An expert gets about `expected_rows` of them."""
-        return self._on_fp8("quantized_experts", expected_rows)(codes, scales, ids, weights)
+        options = expected_rows, self.backend != "sm90"
+        return self._run_on_fp8("quantized_experts", (codes, scales, ids, weights), options)
 
     def masked_experts(
         self, codes: paddle.Tensor, scales: paddle.Tensor, counts: paddle.Tensor, expected_rows: int
     ) -> paddle.Tensor:
-        return self._on_fp8("masked_experts", expected_rows)(codes, scales, counts)
+        return self._run_on_fp8("masked_experts", (codes, scales, counts), (expected_rows,))
 
-    def _on_fp8(self, name: str, expected_rows: int) -> Callable[..., paddle.Tensor]:
+    def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], kernel_options: tuple[Any, ...]) -> paddle.Tensor:
         config = self.shard.routed_config
-        rest: tuple[Any, ...] = (config, self.weight_format)
-        if self.backend != "reference":
-            rest = float(config.swiglu_limit or math.inf), expected_rows
-        return lambda *inputs: self.run(name, *inputs, self.routed, *rest)
+        if self.backend == "reference":
+            return self.run(name, *inputs, self.routed, config, self.weight_format)
+        limit = float(config.swiglu_limit or math.inf)
+        return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), limit, *kernel_options)
