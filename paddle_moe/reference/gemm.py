@@ -21,7 +21,14 @@ def _float_scales(scales: paddle.Tensor, blocks: int) -> paddle.Tensor:
     return paddle.to_tensor(_UE8M0_VALUES, "float32", place_of(scales))[exponents]
 
 
-def _row_groups(a: paddle.Tensor, groups: paddle.Tensor) -> paddle.Tensor:
+def dequantize_rows(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    """Float32 [rows, depth] for FP8 [..., depth] with scales of either kind."""
+    depth = codes.shape[-1]
+    row_scales = _float_scales(scales, num_blocks(depth)).flatten(0, -2)
+    return (split_blocks(codes.astype("float32").flatten(0, -2)) * row_scales.unsqueeze(2)).flatten(1)[:, :depth]
+
+
+def groups_of_rows(a: paddle.Tensor, groups: paddle.Tensor) -> paddle.Tensor:
     """Each row's group, or -1."""
     if a.ndim == 2:
         return groups
@@ -45,8 +52,7 @@ def fp8_gemm(
         return
     depth = a.shape[-1]
     b = b if isinstance(b, paddle.Tensor) else b.astype("float32")  # A static graph cannot slice FP8.
-    row_scales = _float_scales(a_scale[..., : length_of(a, a.ndim - 2), :], num_blocks(depth)).flatten(0, -2)
-    rows = (split_blocks(a.astype("float32").flatten(0, -2)) * row_scales.unsqueeze(2)).flatten(1)[:, :depth]
+    rows = dequantize_rows(a, a_scale[..., : length_of(a, a.ndim - 2), :])
     weight_scales = _float_scales(
         b_scale if b_scale.dtype == paddle.float32 else b_scale[..., ::BLOCK, :], num_blocks(depth)
     )
@@ -56,7 +62,7 @@ def fp8_gemm(
         )
         result = result if addend is None else result + addend.astype("float32")
     else:
-        result, row_groups = out.astype("float32").flatten(0, -2), _row_groups(a, groups)
+        result, row_groups = out.astype("float32").flatten(0, -2), groups_of_rows(a, groups)
         for group in range(b.shape[0]):
             chosen = paddle.nonzero(row_groups == group).flatten()
             if chosen.shape[0] != 0:

@@ -9,8 +9,8 @@ from paddle_moe.formats import FORMATS, Experts, Fp8Format, WeightFormat
 from paddle_moe.parallel.messages import MessageLayout, Payload
 from paddle_moe.parallel.shard import deal
 from paddle_moe.reference import fp8
+from paddle_moe.reference.gemm import dequantize_rows, groups_of_rows
 from paddle_moe.reference.moe import apply_expert, routed_sum, token_rows
-from paddle_moe.reference.tensors import indices_along
 
 
 def _payload_bytes(x: paddle.Tensor, payload: Payload) -> list[paddle.Tensor]:
@@ -73,14 +73,6 @@ def add_replies(
     return (total if addend is None else total + addend.astype("float32")).astype(x.dtype).reshape(x.shape)
 
 
-def _dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
-    """Float32 [rows, depth] for [..., depth]."""
-    blocks = fp8.split_blocks(codes.contiguous().astype("float32").flatten(0, -2))
-    if scales.dtype == paddle.int32:
-        scales = (scales.clone().view("uint8")[..., : blocks.shape[1]].astype("int32") * 2**23).view("float32")
-    return (blocks * scales.flatten(0, -2).unsqueeze(2)).flatten(1)
-
-
 def quantized_experts(
     codes: paddle.Tensor,
     scales: paddle.Tensor,
@@ -92,7 +84,7 @@ def quantized_experts(
 ) -> paddle.Tensor:
     if 0 in codes.shape:
         return paddle.empty([0, config.hidden_size], "bfloat16", device=codes.place)
-    inputs = _dequantize(codes, scales)[:, : config.hidden_size]
+    inputs = dequantize_rows(codes.contiguous(), scales)[:, : config.hidden_size]
     expert = functools.partial(apply_expert, config, weight_format, None, routed)
     return routed_sum(inputs, ids, weights, config.num_experts, expert).astype("bfloat16")
 
@@ -105,7 +97,6 @@ def masked_experts(
     config: MoEConfig,
     weight_format: WeightFormat,
 ) -> paddle.Tensor:
-    live = (indices_along(codes, 1) < counts.astype("int64").unsqueeze(1)).astype("int64")
-    ids = (live * (indices_along(codes, 0).unsqueeze(1) + 1) - 1).reshape([-1, 1])
+    ids = groups_of_rows(codes, counts).unsqueeze(1)
     rows = quantized_experts(codes, scales, ids, paddle.ones_like(ids, "float32"), routed, config, weight_format)
     return rows.reshape(codes.shape)
