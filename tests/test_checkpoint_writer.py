@@ -112,7 +112,7 @@ def fill_the_disk():
     ("event", "outcome"),
     [
         (fill_the_disk, None),
-        (lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
         (lambda: os.kill(os.getpid(), signal.SIGTERM), SystemExit),
     ],
 )
