@@ -122,8 +122,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   // BalancedKernel lets this one start only after its own wait, so the lengths are final.
   const SharedSequence shared = FindSharedSequence(params, config);
   const int warp_columns = 32 / sharers;
-  const int column = (blockIdx.x * kMergeThreads + threadIdx.x) / 32 * warp_columns + Lane() % warp_columns;
-  const int row = column / (kDim / 4), quad = column % (kDim / 4), sharer = Lane() / warp_columns;
+  const int column = (blockIdx.x * kMergeThreads + threadIdx.x) / 32 * warp_columns + LaneIndex() % warp_columns;
+  const int row = column / (kDim / 4), quad = column % (kDim / 4), sharer = LaneIndex() / warp_columns;
   const int query = row / params.num_heads, head = row % params.num_heads;
   const bool is_live = query < shared.sequence.num_queries;
   const int num_parts = is_live ? (shared.num_teams - sharer + sharers - 1) / sharers : 0;

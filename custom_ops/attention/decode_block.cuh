@@ -81,8 +81,8 @@ __device__ __forceinline__ void FillUnattendedTokens(const Params& params) {
   const auto fill = [&](const Sequence& sequence, float value, float lse, int warp, int num_warps) {
 #pragma unroll 1
     for (int row = warp; row < sequence.num_queries * params.num_heads; row += num_warps) {
-      if (Lane() * 4 >= params.head_dim) break;
-      StoreResult<T>(params, sequence, row / params.num_heads, row % params.num_heads, Lane(),
+      if (LaneIndex() * 4 >= params.head_dim) break;
+      StoreResult<T>(params, sequence, row / params.num_heads, row % params.num_heads, LaneIndex(),
                      {{value, value, value, value}, lse});
     }
   };
@@ -147,12 +147,12 @@ class DecodeBlock {
     if (num_steps <= 0) return;
     const CacheRow places = LocateSlabs(stretch, 0);
     if (int(threadIdx.x) < LiveRows(stretch.sequence)) fetch(Query(stretch.sequence, threadIdx.x), kDim * 2);
-    const HeadRows& rows = Lane() < kSlabKeys ? params_.cache.k : params_.cache.v;
+    const HeadRows& rows = LaneIndex() < kSlabKeys ? params_.cache.k : params_.cache.v;
 #pragma unroll 1
     for (int step = 0; step < num_steps; ++step) {
       const CacheRow place = PlaceOf(places, step);
-      if (place.block < 0 || SlabKey(stretch, step) + Lane() % kSlabKeys >= stretch.sequence.num_keys) continue;
-      fetch(rows.At(place.block, place.row + Lane() % kSlabKeys, kv_head_), Attention::kValueOffset / kSlabKeys);
+      if (place.block < 0 || SlabKey(stretch, step) + LaneIndex() % kSlabKeys >= stretch.sequence.num_keys) continue;
+      fetch(rows.At(place.block, place.row + LaneIndex() % kSlabKeys, kv_head_), Attention::kValueOffset / kSlabKeys);
     }
   }
 
@@ -168,8 +168,8 @@ class DecodeBlock {
     for (int i = 0; i < 2; ++i) {
       if (8 * i >= live_rows) break;
       const RowTotal total = attention.Total(i);
-      PartRow<kDim>& result = ResultsOf(warp_)[Lane() / 4 + 8 * i];
-      if (Lane() % 4 == 0) result.lse_log2 = total.lse_log2;
+      PartRow<kDim>& result = ResultsOf(warp_)[LaneIndex() / 4 + 8 * i];
+      if (LaneIndex() % 4 == 0) result.lse_log2 = total.lse_log2;
 #pragma unroll
       for (int pair = 0; pair < kDim / 8; ++pair) {
         reinterpret_cast<float2*>(result.means)[Attention::Column(pair) / 2] =
@@ -202,7 +202,7 @@ class DecodeBlock {
 
   // The lanes look up the blocks of 32 steps at a time, and PlaceOf picks one.
   __device__ __forceinline__ CacheRow LocateSlabs(const Stretch& stretch, int first_step) const {
-    return LocateKey(params_, stretch.sequence, SlabKey(stretch, first_step + Lane()));
+    return LocateKey(params_, stretch.sequence, SlabKey(stretch, first_step + LaneIndex()));
   }
   static __device__ __forceinline__ CacheRow PlaceOf(CacheRow places, int step) {
     return {__shfl_sync(kFullWarp, places.block, step % 32), __shfl_sync(kFullWarp, places.row, step % 32)};
@@ -214,7 +214,7 @@ class DecodeBlock {
     const float key_scale = KeyScale(params_, kv_head_);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = Lane() / 4 + 8 * i;
+      const int row = LaneIndex() / 4 + 8 * i;
       const int query = min(OwnerOf(row).query, sequence.num_queries - 1);
       attention.SetRow(i, row < live_rows ? Query(sequence, row) : nullptr, sequence.VisibleKeys(params_, query));
     }

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3)
   int queries[2], heads[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int row = warp * kWarpRows + Lane() / 4 + 8 * i;
+    const int row = warp * kWarpRows + LaneIndex() / 4 + 8 * i;
     queries[i] = tile.first_query + shape.QueryOf(row);
     heads[i] = tile.first_head + shape.HeadOf(row);
     const int query = min(queries[i], sequence.num_queries - 1);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3)
   for (int i = 0; i < 2; ++i) {
     const RowTotal total = attention.Total(i);
     if (queries[i] >= sequence.num_queries) continue;
-    if (Lane() % 4 == 0) StoreLse(params, sequence, queries[i], heads[i], total.lse_log2);
+    if (LaneIndex() % 4 == 0) StoreLse(params, sequence, queries[i], heads[i], total.lse_log2);
     uint16_t* out = OutputRow(params, sequence, queries[i], heads[i]);
 #pragma unroll
     for (int pair = 0; pair < Format::kHeadDim / 8; ++pair) {

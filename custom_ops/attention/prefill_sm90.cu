@@ -79,12 +79,12 @@ class Consumer {
 
   __device__ __forceinline__ void Release(int stage) const {
     __syncwarp();
-    if (Lane() == 0) shared_.empty[stage].arrive();
+    if (LaneIndex() == 0) shared_.empty[stage].arrive();
   }
 
   // This lane's address in ldmatrix or stmatrix of the warp's first 16 columns; an XOR moves it within the panel.
   __device__ __forceinline__ uint32_t OwnRow(const void* panels) const {
-    return SharedAddress(panels) + SwizzledOffset(warp_ * 16 + Lane() % 16, Lane() / 16);
+    return SharedAddress(panels) + SwizzledOffset(warp_ * 16 + LaneIndex() % 16, LaneIndex() / 16);
   }
 
   // Q goes into registers, which spares the first product a third of its reads of shared memory.
@@ -94,7 +94,7 @@ class Consumer {
     for (int i = 0; i < kDim / 16; ++i) LoadMatrices(queries_[i], (rows ^ i % 4 * 32) + i / 4 * kPanelBytes);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int query = slot.tile.first_query + plan_.shape.QueryOf(warp_ * 16 + Lane() / 4 + 8 * i);
+      const int query = slot.tile.first_query + plan_.shape.QueryOf(warp_ * 16 + LaneIndex() / 4 + 8 * i);
       visible_[i] = slot.tile.sequence.VisibleKeys(params_, query);
     }
     key_ = Uniform(slot.tile.first_key);
@@ -175,14 +175,14 @@ class Consumer {
     __syncwarp();
     if (live_rows < 16) {  // TMA would write on into the next sequence.
       constexpr int kRowChunks = kDim / 8;
-      const int chunk = Lane() % kRowChunks;
+      const int chunk = LaneIndex() % kRowChunks;
 #pragma unroll 1
-      for (int row = Lane() / kRowChunks; row < live_rows; row += 32 / kRowChunks) {
+      for (int row = LaneIndex() / kRowChunks; row < live_rows; row += 32 / kRowChunks) {
         uint16_t* out = OutputRow(params_, sequence, first_query + shape.QueryOf(row), first_head + shape.HeadOf(row));
         reinterpret_cast<uint4*>(out)[chunk] =
             *reinterpret_cast<const uint4*>(shared_.results[chunk / 8] + SwizzledOffset(warp_ * 16 + row, chunk));
       }
-    } else if (Lane() == 0) {
+    } else if (LaneIndex() == 0) {
 #pragma unroll
       for (int panel = 0; panel < Shared<kDim>::kPanels; ++panel) {
         cute::SM90_TMA_STORE_3D::copy(&plan_.out, shared_.results[panel] + warp_ * 16 * 128, panel * kPanelColumns,
@@ -190,7 +190,7 @@ class Consumer {
       }
       cute::tma_store_arrive();
     }
-    const int row = Lane() / 4 + Lane() % 4 * 8;
+    const int row = LaneIndex() / 4 + LaneIndex() % 4 * 8;
     if (row < min(live_rows, 16)) {
       StoreLse(params_, sequence, first_query + shape.QueryOf(row), first_head + shape.HeadOf(row),
                row < 8 ? totals[0].lse_log2 : totals[1].lse_log2);

@@ -64,11 +64,11 @@ class Loader {
       for (int step = 0; step < tile.num_steps; ++step) {
         const int key = tile.first_key + step * kTileRows;
         const CacheRow place =
-            OwnsBox() ? LocateKey(params_, tile.sequence, key + Lane() * plan_.box_rows) : CacheRow{};
+            OwnsBox() ? LocateKey(params_, tile.sequence, key + LaneIndex() * plan_.box_rows) : CacheRow{};
         LoadKeys(plan_.k, place, tile.kv_head, kTileRows);
         LoadKeys(plan_.v, place, tile.kv_head, min(tile.sequence.num_keys - key, kTileRows));
       }
-      if (Lane() == 0) ticket = gridDim.x + atomicAdd(plan_.ticket_counter, 1);
+      if (LaneIndex() == 0) ticket = gridDim.x + atomicAdd(plan_.ticket_counter, 1);
       ticket = __shfl_sync(kFullWarp, ticket, 0);
     }
   }
@@ -76,14 +76,14 @@ class Loader {
  private:
   static constexpr int kPanels = Shared<kDim>::kPanels;
 
-  __device__ bool OwnsBox() const { return Lane() * plan_.box_rows < kTileRows; }
+  __device__ bool OwnsBox() const { return LaneIndex() * plan_.box_rows < kTileRows; }
 
   // Takes the next stage, once it is free, and announces `bytes` for it.
   __device__ __forceinline__ int Open(Chore chore, int bytes) {
     const int stage = ring_.stage;
     shared_.empty[stage].wait(ring_.phase ^ 1);
     ring_.Advance(kStages);
-    if (Lane() == 0) {
+    if (LaneIndex() == 0) {
       shared_.chores[stage] = chore;
       shared_.landed[stage].arrive_and_expect_tx(bytes);
     }
@@ -94,9 +94,9 @@ class Loader {
   __device__ uint64_t* Landed(int stage) const { return reinterpret_cast<uint64_t*>(&shared_.landed[stage]); }
 
   __device__ __forceinline__ void LoadQueries(const RowTile& tile, TileSlot& slot) {
-    if (Lane() == 0) slot = {tile, KeyScale(params_, tile.kv_head), ValueScale(params_, tile.kv_head)};
+    if (LaneIndex() == 0) slot = {tile, KeyScale(params_, tile.kv_head), ValueScale(params_, tile.kv_head)};
     const int stage = Open({kTileRows, false, tile.num_steps == 0}, tile.num_steps ? kPanels * kPanelBytes : 0);
-    if (tile.num_steps == 0 || Lane() != 0) return;
+    if (tile.num_steps == 0 || LaneIndex() != 0) return;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       cute::SM90_TMA_LOAD_3D::copy(&plan_.q, Landed(stage), uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST),
@@ -114,7 +114,7 @@ class Loader {
     for (int panel = 0; panel < kPanels; ++panel) {
       if (is_fp8 && panel < kPanels - 1) continue;
       cute::SM90_TMA_LOAD_4D::copy(&map, Landed(stage), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   shared_.stages[stage][panel] + Lane() * plan_.box_rows * 128,
+                                   shared_.stages[stage][panel] + LaneIndex() * plan_.box_rows * 128,
                                    is_fp8 ? 0 : panel * kPanelColumns, place.row, kv_head, place.block);
     }
   }
@@ -129,7 +129,7 @@ class Loader {
 template <typename T, int kDim>
 __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
   constexpr int kRowChunks = kDim / 8, kPassRows = 32 / kRowChunks, kPasses = 8;
-  const int chunk = Lane() % kRowChunks, own_row = Lane() / kRowChunks;
+  const int chunk = LaneIndex() % kRowChunks, own_row = LaneIndex() / kRowChunks;
   for (RingCursor ring;; ring.Advance(kStages)) {
     shared.landed[ring.stage].wait(ring.phase);
     const Chore chore = shared.chores[ring.stage];
@@ -163,7 +163,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
     }
     if (chore.widen || chore.live_rows < kTileRows) cutlass::arch::fence_view_async_shared();
     __syncwarp();
-    if (Lane() == 0) shared.full[ring.stage].arrive();
+    if (LaneIndex() == 0) shared.full[ring.stage].arrive();
     if (chore.is_last) return;
   }
 }

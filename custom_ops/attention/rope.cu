@@ -20,7 +20,7 @@ __device__ __forceinline__ TokenPlace PlaceOf(const RopeParams& params, int toke
   if (params.sequence_of_token) {
     sequence = params.sequence_of_token[token];
   } else if (params.query_offsets) {
-    for (int i = Lane(); i < params.num_sequences; i += 32) sequence += params.query_offsets[i + 1] <= token;
+    for (int i = LaneIndex(); i < params.num_sequences; i += 32) sequence += params.query_offsets[i + 1] <= token;
     sequence = __reduce_add_sync(kFullWarp, sequence);
   } else {
     sequence = token / (params.num_tokens / params.num_sequences);

@@ -3,10 +3,9 @@
 
 #include "attention/attention.h"
 #include "common/numbers.cuh"
+#include "common/warp.cuh"
 
 namespace paddle_moe::attention {
-
-__device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 
 // Tells the compiler that a value is the same in every lane, so that what follows from it stays in uniform registers.
 __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kFullWarp, value, 0); }
@@ -108,14 +107,14 @@ class SequenceLine {
   __device__ int StartOf(int index) const {
     int sum = 0;
 #pragma unroll 1
-    for (int i = Lane(); i < index; i += 32) sum += length_(LoadSequence(params_, i));
+    for (int i = LaneIndex(); i < index; i += 32) sum += length_(LoadSequence(params_, i));
     return __reduce_add_sync(kFullWarp, sum);
   }
 
   // Positions must not decrease from call to call.
   __device__ Place Find(int position) {
     for (; first_ < params_.num_sequences; first_ += 32) {
-      const int index = first_ + Lane();
+      const int index = first_ + LaneIndex();
       const int length = index < params_.num_sequences ? length_(LoadSequence(params_, index)) : 0;
       const int total = __reduce_add_sync(kFullWarp, length);
       if (start_ + total > position) {
@@ -123,7 +122,7 @@ class SequenceLine {
 #pragma unroll
         for (int step = 1; step < 32; step *= 2) {
           const int before = __shfl_up_sync(kFullWarp, end, step);
-          if (Lane() >= step) end += before;
+          if (LaneIndex() >= step) end += before;
         }
         const int lane = __ffs(__ballot_sync(kFullWarp, start_ + end > position)) - 1;
         return {first_ + lane, start_ + __shfl_sync(kFullWarp, end - length, lane)};

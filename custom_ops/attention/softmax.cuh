@@ -16,7 +16,7 @@ __device__ __forceinline__ float Exp2(float x) {
 // Replaces the scores of unseen keys, which may be NaN, by minus infinity.
 template <int kTiles>
 __device__ __forceinline__ void MaskScores(float (&scores)[kTiles][4], int first_key, const KeyRange (&visible)[2]) {
-  const int own_key = first_key + Lane() % 4 * 2;
+  const int own_key = first_key + LaneIndex() % 4 * 2;
   if (__any_sync(kFullWarp, first_key + kTiles * 8 - 1 > min(visible[0].last, visible[1].last))) {
 #pragma unroll
     for (int i = 0; i < kTiles * 4; ++i) {

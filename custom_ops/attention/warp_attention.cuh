@@ -25,7 +25,7 @@ class WarpAttention {
   static __device__ __forceinline__ void CopySlab(uint32_t slab, const KvCache& cache, CacheRow place, int kv_head,
                                                   int num_rows) {
     constexpr int kRowsPerPass = 32 / kRowChunks;
-    const int row = Lane() / kRowChunks, chunk = Lane() % kRowChunks;
+    const int row = LaneIndex() / kRowChunks, chunk = LaneIndex() % kRowChunks;
     const int own_rows = place.block < 0 ? 0 : num_rows - row;
 #pragma unroll
     for (int is_value = 0; is_value < 2; ++is_value) {
@@ -41,7 +41,7 @@ class WarpAttention {
   // The first of the two neighbouring columns that a thread holds as its pair `pair`, of the queries and of the result.
   // ldmatrix hands a thread four FP8 codes in a row, so with an FP8 cache both follow that order instead of MMA's.
   static __device__ __forceinline__ int Column(int pair) {
-    return kFp8 ? pair / 2 * 16 + Lane() % 4 * 4 + pair % 2 * 2 : pair * 8 + Lane() % 4 * 2;
+    return kFp8 ? pair / 2 * 16 + LaneIndex() % 4 * 4 + pair % 2 * 2 : pair * 8 + LaneIndex() % 4 * 2;
   }
 
   // Sets this thread's upper (0) or lower (1) row. A null query is padding.
@@ -86,7 +86,7 @@ class WarpAttention {
   // Loads chunks `chunk` ([0], [1]) and the next ([2], [3]) of a slab's keys 0 to 7 ([0], [2]) and 8 to 15.
   template <bool kTranspose>
   static __device__ __forceinline__ void LoadChunks(uint32_t (&parts)[4], uint32_t rows, int chunk) {
-    LoadMatrices<kTranspose>(parts, rows + Offset(Lane() % 16, chunk + Lane() / 16));
+    LoadMatrices<kTranspose>(parts, rows + Offset(LaneIndex() % 16, chunk + LaneIndex() / 16));
   }
 
   __device__ __forceinline__ void AddScores(uint32_t keys, float (&low)[4], float (&high)[4]) const {

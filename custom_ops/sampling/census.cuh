@@ -33,7 +33,7 @@ class Census {
   __device__ void SumOctaves(int first, int step) const {
     for (int octave = first; octave < 32; octave += step) {
       const float2 lane = BoundCells(octave, 32 * 128), bounds{WarpSum(lane.x), WarpSum(lane.y)};
-      if (Lane() == 0) storage_->octave_bounds[octave] = bounds;
+      if (LaneIndex() == 0) storage_->octave_bounds[octave] = bounds;
     }
   }
 
@@ -41,7 +41,7 @@ class Census {
   __device__ float2 BoundMassUpTo(float prob) const {
     const int cell = CellOf(prob), octave = cell / 128;
     const float2 within = BoundCells(octave, cell),
-                 below = Lane() < octave ? storage_->octave_bounds[Lane()] : float2{};
+                 below = LaneIndex() < octave ? storage_->octave_bounds[LaneIndex()] : float2{};
     return {WarpSum(within.x + below.x) + prob, WarpSum(within.y + below.y)};
   }
 
@@ -51,12 +51,12 @@ class Census {
 
   // For this lane's four cells of an octave: the least mass of those before `last`, and the most of those up to it.
   __device__ float2 BoundCells(int octave, int last) const {
-    const uint4 four = storage_->counts[octave][Lane()];
+    const uint4 four = storage_->counts[octave][LaneIndex()];
     const uint32_t counts[4] = {four.x, four.y, four.z, four.w};
     float2 bounds{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int cell = octave * 128 + Lane() * 4 + i;
+      const int cell = octave * 128 + LaneIndex() * 4 + i;
       if (cell < last && cell > 0) bounds.x += counts[i] * StartOf(cell);
       if (cell <= last) bounds.y += counts[i] * StartOf(cell + 1);
     }

@@ -28,8 +28,8 @@ __device__ void MakeUniforms(float (&uniforms)[kCount], const RandomSource& sour
 #pragma unroll 1
   for (int first = 0; first < kCount; first += 4) {
     bits = Philox4x32(bits, seed);
-    const uint32_t word = Lane() == 0 ? bits.x : Lane() == 1 ? bits.y : Lane() == 2 ? bits.z : bits.w;
-    if (Lane() < min(4, kCount - first)) uniforms[first + Lane()] = (word >> 8) * 0x1p-24f;
+    const uint32_t word = LaneIndex() == 0 ? bits.x : LaneIndex() == 1 ? bits.y : LaneIndex() == 2 ? bits.z : bits.w;
+    if (LaneIndex() < min(4, kCount - first)) uniforms[first + LaneIndex()] = (word >> 8) * 0x1p-24f;
   }
 }
 
@@ -53,12 +53,12 @@ __device__ int PickItem(int count, MassAt mass_at, float& target) {
     const int run = CeilDiv(count, 32);
     float mass = 0;
 #pragma unroll 4
-    for (int i = 0; i < run; ++i) mass += Lane() * run + i < count ? mass_at(first + Lane() * run + i) : 0;
+    for (int i = 0; i < run; ++i) mass += LaneIndex() * run + i < count ? mass_at(first + LaneIndex() * run + i) : 0;
     const int skipped = PickLane(mass, RunningSum(mass), target) * run;
     first += skipped;
     count = min(run, count - skipped);
   }
-  const float mass = Lane() < count ? mass_at(first + Lane()) : 0;
+  const float mass = LaneIndex() < count ? mass_at(first + LaneIndex()) : 0;
   return first + PickLane(mass, RunningSum(mass), target);
 }
 
@@ -86,7 +86,7 @@ __device__ int FindFirstEntry(const RowType& row) {
   int lowest = row.length - 1;
   row.ForEachSheet(tile, [&](int start) {
     typename RowType::Entries values;
-    row.Load(values, start, row.tiles[tile].chunks[Lane()].mass > 0);
+    row.Load(values, start, row.tiles[tile].chunks[LaneIndex()].mass > 0);
 #pragma unroll
     for (int i = 0; i < kLaneEntries; ++i) {
       if (row.weigh(values[i]) >= row.floor) lowest = min(lowest, start + i / 4 * kQuadStride + i % 4);

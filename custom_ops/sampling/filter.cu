@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) FilterKernel(const FilterPa
   const float reciprocal = 1 / (row.mass.total * scale);
 
   row.ForEachTile([&](int tile) {
-    const bool keeps_any = unchanged || tiles[tile].chunks[Lane()].first >= floor;
+    const bool keeps_any = unchanged || tiles[tile].chunks[LaneIndex()].first >= floor;
     row.ForEachSheet(tile, [&](int start) {
       float probs[kLaneEntries];
       row.Load(probs, start, keeps_any);

@@ -139,7 +139,7 @@ class Row {
   // Calls visit(start) with this lane's first entry in each sheet of a tile.
   template <typename Visit>
   __device__ void ForEachSheet(int tile, Visit visit) const {
-    const int start = ChunkStart(tile, Lane());
+    const int start = ChunkStart(tile, LaneIndex());
 #pragma unroll 1
     for (int offset = 0; offset < tile_entries; offset += kSheetEntries) visit(start + offset);
   }
@@ -149,7 +149,7 @@ class Row {
     constexpr bool kLogits = std::is_same_v<Weigh, Exponential>;
     float warp_mass = 0, least = INFINITY, peak = -FLT_MAX;  // A finite peak leaves a row of -inf without weight.
     const auto finish = [&](int tile, const Chunk& chunk) {
-      tiles[tile].chunks[Lane()] = chunk;
+      tiles[tile].chunks[LaneIndex()] = chunk;
       warp_mass += SumTile(tile, chunk.mass);
       extremes.largest = fmaxf(extremes.largest, chunk.first);
       extremes.hidden = fmaxf(extremes.hidden, LargestHidden(chunk));
@@ -181,7 +181,7 @@ class Row {
         }
       });
       if constexpr (kLogits) {
-        tiles[tile].chunks[Lane()] = {first, second, sum};
+        tiles[tile].chunks[LaneIndex()] = {first, second, sum};
         peak = fmaxf(peak, first);
       } else {
         finish(tile, {first, second, sum});
@@ -191,7 +191,7 @@ class Row {
     if constexpr (kLogits) {
       weigh.peak = team.Max(peak);
       ForEachTile([&](int tile) {
-        const Chunk raw = tiles[tile].chunks[Lane()];
+        const Chunk raw = tiles[tile].chunks[LaneIndex()];
         finish(tile, {weigh(raw.first), weigh(raw.second), raw.mass * weigh(raw.first)});
       });
     }
@@ -206,7 +206,7 @@ class Row {
   __device__ void ForEachWeight(float least, bool listed_only, Visit visit, Finish finish) const {
     unsigned to_read = 0, turn = 1;  // a bit for each of the warp's tiles
     ForEachTile([&](int tile) {
-      const Chunk chunk = tiles[tile].chunks[Lane()];
+      const Chunk chunk = tiles[tile].chunks[LaneIndex()];
       const bool hides = !listed_only && LargestHidden(chunk) >= least;
       if (__any_sync(kFullWarp, chunk.first >= least)) {
         visit(hides ? 0 : chunk.first);
@@ -245,10 +245,10 @@ class Row {
     float sum = 0, warp_mass = 0;
     const auto add = [&](float weight) { sum += weight >= floor ? weight : 0; };
     ForEachWeight(floor, /*listed_only=*/false, add, [&](int tile) {
-      tiles[tile].chunks[Lane()].mass = sum;
+      tiles[tile].chunks[LaneIndex()].mass = sum;
       sum = 0;
     });
-    ForEachTile([&](int tile) { warp_mass += SumTile(tile, tiles[tile].chunks[Lane()].mass); });
+    ForEachTile([&](int tile) { warp_mass += SumTile(tile, tiles[tile].chunks[LaneIndex()].mass); });
     mass = team.Total(warp_mass);
   }
 
@@ -267,7 +267,7 @@ class Row {
  private:
   __device__ float SumTile(int tile, float chunk_mass) const {
     const float tile_mass = WarpSum(chunk_mass);
-    if (Lane() == 0) tiles[tile].mass = tile_mass;
+    if (LaneIndex() == 0) tiles[tile].mass = tile_mass;
     return tile_mass;
   }
 

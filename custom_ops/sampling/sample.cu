@@ -28,7 +28,7 @@ __device__ void FetchRequest(Request& request, const SampleParams& params, int r
   const float min_p = params.min_p ? params.min_p[row] : 0;
   const uint32_t replay = params.random.replays ? params.random.replays[row] : 0;
   MakeUniforms(request.uniforms, params.random, row, replay);
-  if (Lane() != 0) return;
+  if (LaneIndex() != 0) return;
   request.top_k = top_k > 0 && top_k < params.vocab ? top_k : 0;
   request.top_p = top_p;
   request.min_p = __saturatef(min_p);
@@ -50,7 +50,7 @@ template <typename RowType>
 __device__ float2 BoundMassAbove(const RowType& row, const float (&candidates)[4]) {
   float listed_and_hidden[8] = {};
   row.ForEachTile([&](int tile) {
-    const Chunk chunk = row.tiles[tile].chunks[Lane()];
+    const Chunk chunk = row.tiles[tile].chunks[LaneIndex()];
     const float largest_hidden = row.LargestHidden(chunk), hidden_mass = chunk.mass - chunk.first - chunk.second;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -59,8 +59,8 @@ __device__ float2 BoundMassAbove(const RowType& row, const float (&candidates)[4
       if (largest_hidden > candidates[i]) listed_and_hidden[4 + i] += hidden_mass;
     }
   });
-  const float sum = row.team.SumEight(listed_and_hidden), listed = FromLane(sum, Lane() % 4);
-  return {listed, listed + FromLane(sum, Lane() % 4 + 4)};
+  const float sum = row.team.SumEight(listed_and_hidden), listed = FromLane(sum, LaneIndex() % 4);
+  return {listed, listed + FromLane(sum, LaneIndex() % 4 + 4)};
 }
 
 // Draws candidates from the kept weights, and writes the first whose larger weights sum to less than `nucleus_mass`.
@@ -73,12 +73,12 @@ __device__ bool TryCandidates(const RowType& row, Request& request, float nucleu
   int index = -1;
   if (team.warp < kCandidates) {
     index = FindEntry(row, request.uniforms[team.warp] * row.mass.total);
-    if (Lane() == 0) request.candidates[team.warp] = index < 0 ? 0 : row.WeightAt(index);
+    if (LaneIndex() == 0) request.candidates[team.warp] = index < 0 ? 0 : row.WeightAt(index);
   } else if (use_census) {
     row.census.SumOctaves(team.warp - kCandidates, NumWarps() - kCandidates);
   }
   const Record* records = team.Exchange<kCandidates>([&](Record& record) {
-    if (Lane() < kCandidates) record.values[Lane()] = request.candidates[Lane()];
+    if (LaneIndex() < kCandidates) record.values[LaneIndex()] = request.candidates[LaneIndex()];
   });
   // All blocks but one sent zero.
   const float candidate = Team::SumColumns<kMaxBlocks>(team.size, [&](int i) { return records[i].values; });
@@ -99,7 +99,7 @@ __device__ bool TryCandidates(const RowType& row, Request& request, float nucleu
       bounds = {FromLane(four_bounds.x, i), FromLane(four_bounds.y, i)};
     }
     if (bounds.y < nucleus_mass || (bounds.x < nucleus_mass && MassAbove(row, weight) < nucleus_mass)) {
-      if (team.warp == i && Lane() == 0 && index >= 0) *id = index;
+      if (team.warp == i && LaneIndex() == 0 && index >= 0) *id = index;
       return true;
     }
   }
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SamplePa
   }
   if (team.warp == 0) {
     const int index = greedy ? FindFirstEntry(row) : FindEntry(row, request.uniforms[kCandidates] * row.mass.total);
-    if (Lane() == 0 && index >= 0) *id = index;
+    if (LaneIndex() == 0 && index >= 0) *id = index;
   }
 }
 

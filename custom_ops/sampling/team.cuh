@@ -7,6 +7,7 @@
 
 #include "common/async_copy.cuh"
 #include "common/numbers.cuh"
+#include "common/warp.cuh"
 
 namespace paddle_moe::sampling {
 
@@ -16,7 +17,6 @@ constexpr int kMaxWarps = 16;
 constexpr int kBins = 32;
 constexpr int kRecordWords = kBins + 4;
 
-__device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int NumWarps() { return blockDim.x / 32; }
 
 template <typename T>
@@ -30,7 +30,7 @@ __device__ __forceinline__ T RunningSum(T value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
     const T earlier = __shfl_up_sync(kFullWarp, value, step);
-    if (Lane() >= step) value += earlier;
+    if (LaneIndex() >= step) value += earlier;
   }
   return value;
 }
@@ -133,14 +133,14 @@ class Team {
     };
     const auto at = [](const float* values) { return *reinterpret_cast<const float4*>(values); };
     const float4 mine = with_extremes(warp_mass, {0, extremes.largest, extremes.least, extremes.hidden});
-    if (Lane() == 0) *reinterpret_cast<float4*>(storage.from_warps[warp]) = mine;
+    if (LaneIndex() == 0) *reinterpret_cast<float4*>(storage.from_warps[warp]) = mine;
     const Record* records = Exchange<4>([&](Record& record) {
-      const float4 given = at(storage.from_warps[min(Lane(), NumWarps() - 1)]);
-      const float4 block = with_extremes(WarpSum(Lane() < NumWarps() ? given.x : 0), given);
-      if (Lane() == 0) *reinterpret_cast<float4*>(record.values) = block;
+      const float4 given = at(storage.from_warps[min(LaneIndex(), NumWarps() - 1)]);
+      const float4 block = with_extremes(WarpSum(LaneIndex() < NumWarps() ? given.x : 0), given);
+      if (LaneIndex() == 0) *reinterpret_cast<float4*>(record.values) = block;
     });
-    const float4 block = at(records[min(Lane(), size - 1)].values);
-    const float of_block = Lane() < size ? block.x : 0;
+    const float4 block = at(records[min(LaneIndex(), size - 1)].values);
+    const float of_block = LaneIndex() < size ? block.x : 0;
     const float4 team = with_extremes(RunningSum<kMaxBlocks>(of_block), block);
     extremes = {team.y, team.z, team.w};
     return {FromLane(team.x, size - 1), of_block, team.x};
@@ -153,28 +153,28 @@ class Team {
 
   __device__ float Max(float value) {
     value = WarpMax(value);
-    if (Lane() == 0) storage.from_warps[warp][0] = value;
+    if (LaneIndex() == 0) storage.from_warps[warp][0] = value;
     const Record* records = Exchange<4>([&](Record& record) {
-      const float block = WarpMax(storage.from_warps[min(Lane(), NumWarps() - 1)][0]);
-      if (Lane() < 4) record.values[Lane()] = block;
+      const float block = WarpMax(storage.from_warps[min(LaneIndex(), NumWarps() - 1)][0]);
+      if (LaneIndex() < 4) record.values[LaneIndex()] = block;
     });
-    return WarpMax(records[min(Lane(), size - 1)].values[0]);
+    return WarpMax(records[min(LaneIndex(), size - 1)].values[0]);
   }
 
   // Lane i gets the team's sum of values[i % 8].
   __device__ float SumEight(const float (&values)[8]) {
     const auto fold = [](float even, float odd, int step) {
-      const bool is_odd = Lane() & step;
+      const bool is_odd = LaneIndex() & step;
       return (is_odd ? odd : even) + __shfl_xor_sync(kFullWarp, is_odd ? even : odd, step);
     };
     const auto fold_four = [&](const float* four) {
       return fold(fold(four[0], four[1], 1), fold(four[2], four[3], 1), 2);
     };
     const float mine = WarpSum<8>(fold(fold_four(values), fold_four(values + 4), 4));
-    if (Lane() < 8) storage.from_warps[warp][Lane()] = mine;
+    if (LaneIndex() < 8) storage.from_warps[warp][LaneIndex()] = mine;
     const Record* records = Exchange<8>([&](Record& record) {
       const float block = SumColumns<kMaxWarps>(NumWarps(), [&](int i) { return storage.from_warps[i]; });
-      if (Lane() < 8) record.values[Lane()] = block;
+      if (LaneIndex() < 8) record.values[LaneIndex()] = block;
     });
     return SumColumns<kMaxBlocks>(size, [&](int i) { return records[i].values; });
   }
@@ -185,7 +185,7 @@ class Team {
     float sum = 0;
 #pragma unroll
     for (int first = 0; first < kMaxRows; first += 4) {
-      if (first + Lane() / 8 < num_rows) sum += row_at(first + Lane() / 8)[Lane() % 8];
+      if (first + LaneIndex() / 8 < num_rows) sum += row_at(first + LaneIndex() / 8)[LaneIndex() % 8];
     }
     return WarpSum<8>(sum);
   }
@@ -210,9 +210,9 @@ class Team {
   __device__ void Send(const Record& record, const uint64_t& arrivals) const {
 #if __CUDA_ARCH__ >= 900
     __syncwarp();
-    if (Lane() < size && Lane() != rank) {
-      const uint32_t remote_record = cute::set_block_rank(SharedAddress(&record), Lane());
-      const uint32_t remote_arrivals = cute::set_block_rank(SharedAddress(&arrivals), Lane());
+    if (LaneIndex() < size && LaneIndex() != rank) {
+      const uint32_t remote_record = cute::set_block_rank(SharedAddress(&record), LaneIndex());
+      const uint32_t remote_arrivals = cute::set_block_rank(SharedAddress(&arrivals), LaneIndex());
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         const uint4 v = reinterpret_cast<const uint4*>(record.words)[i];
@@ -221,7 +221,7 @@ class Team {
                      : "r"(remote_record + i * 16), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(remote_arrivals));
       }
     }
-    if (Lane() == 0) Barrier::arrive_and_expect_tx(&arrivals, (size - 1) * kVectors * 16);
+    if (LaneIndex() == 0) Barrier::arrive_and_expect_tx(&arrivals, (size - 1) * kVectors * 16);
     __syncwarp();
 #endif
   }

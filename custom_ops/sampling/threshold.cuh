@@ -22,7 +22,7 @@ class MassCost {
 
   // Each lane rounds at another point, so that the errors of many equal weights cancel.
   __device__ uint32_t operator()(float weight) const {
-    return __float2uint_rz(__fmaf_rz(weight * first_scale_, second_scale_, (Lane() + 0.5f) / 32));
+    return __float2uint_rz(__fmaf_rz(weight * first_scale_, second_scale_, (LaneIndex() + 0.5f) / 32));
   }
   __device__ uint32_t Least(float weight) const { return __float2uint_rz(weight * first_scale_ * second_scale_); }
   __device__ uint32_t Limit(float mass) const { return max(1u, __float2uint_ru(mass * first_scale_ * second_scale_)); }
@@ -33,7 +33,7 @@ class MassCost {
 
 // The team's histogram of the weights whose bits lie from `low` to `high`, by their depth below `high`.
 struct Histogram {
-  uint32_t bin_cost;  // of bin Lane()
+  uint32_t bin_cost;  // of bin LaneIndex()
   uint32_t least_depth;
   uint32_t greatest_depth;
 };
@@ -43,7 +43,7 @@ __device__ Histogram CountBins(const RowType& row, const Cost& cost, uint32_t lo
                                bool listed_only) {
   Team& team = row.team;
   TeamStorage& storage = team.storage;
-  uint32_t* const column = &storage.histogram[0][Lane()];
+  uint32_t* const column = &storage.histogram[0][LaneIndex()];
   uint32_t least = ~0u, greatest = 0;
   row.ForEachWeight(__uint_as_float(low), listed_only, [&](float weight) {
     const uint32_t depth = high - __float_as_uint(weight);  // Larger weights, NaN and negatives wrap out of range.
@@ -56,26 +56,27 @@ __device__ Histogram CountBins(const RowType& row, const Cost& cost, uint32_t lo
     return uint2{__reduce_min_sync(kFullWarp, lane.x), __reduce_max_sync(kFullWarp, lane.y)};
   };
   const uint2 warp = extremes({least, greatest});
-  if (Lane() == 0) *reinterpret_cast<uint2*>(storage.from_warps[team.warp]) = warp;
+  if (LaneIndex() == 0) *reinterpret_cast<uint2*>(storage.from_warps[team.warp]) = warp;
 
   const Record* records = team.Exchange<kRecordWords>([&](Record& record) {
-    uint4* cells = reinterpret_cast<uint4*>(storage.histogram[Lane()]);
+    uint4* cells = reinterpret_cast<uint4*>(storage.histogram[LaneIndex()]);
     uint32_t sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint4 four = cells[(i + Lane()) % 8];  // Staggered across the banks.
+      const uint4 four = cells[(i + LaneIndex()) % 8];  // Staggered across the banks.
       sum += four.x + four.y + four.z + four.w;
     }
-    const uint2 block = extremes(*reinterpret_cast<uint2*>(storage.from_warps[min(Lane(), NumWarps() - 1)]));
+    const uint2 block = extremes(*reinterpret_cast<uint2*>(storage.from_warps[min(LaneIndex(), NumWarps() - 1)]));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) cells[(i + Lane()) % 8] = {};
-    record.words[Lane()] = sum;
-    if (Lane() == 0) *reinterpret_cast<uint4*>(record.words + kBins) = {block.x, block.y, 0, 0};
+    for (int i = 0; i < 8; ++i) cells[(i + LaneIndex()) % 8] = {};
+    record.words[LaneIndex()] = sum;
+    if (LaneIndex() == 0) *reinterpret_cast<uint4*>(record.words + kBins) = {block.x, block.y, 0, 0};
   });
   uint32_t sum = 0;
 #pragma unroll
-  for (int block = 0; block < kMaxBlocks; ++block) sum += block < team.size ? records[block].words[Lane()] : 0;
-  const uint2 depths = extremes(*reinterpret_cast<const uint2*>(records[min(Lane(), team.size - 1)].words + kBins));
+  for (int block = 0; block < kMaxBlocks; ++block) sum += block < team.size ? records[block].words[LaneIndex()] : 0;
+  const uint2 depths =
+      extremes(*reinterpret_cast<const uint2*>(records[min(LaneIndex(), team.size - 1)].words + kBins));
   return {sum, depths.x, depths.y};
 }
 
