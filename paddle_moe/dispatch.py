@@ -1,9 +1,11 @@
 """Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import paddle
+from paddle.base.framework import _dygraph_place_guard
 from paddle.jit.marker import force_dynamic, unified
 
 from paddle_moe import extension
@@ -32,7 +34,10 @@ def call_kernel(name: str, *args: Any) -> Any:
 
 
 def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    # A reference makes its constants on the default device, which may be a GPU.
+    on_cpu = isinstance(args[0], paddle.Tensor) and args[0].place.is_cpu_place()
+    device = _dygraph_place_guard(paddle.CPUPlace()) if on_cpu else contextlib.nullcontext()
+    with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
         return reference(*args)
 
 
