@@ -61,7 +61,16 @@ SCALE_FORMS = pytest.mark.parametrize(
 
 @SCALE_FORMS
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(1, 64, 256), (3, 520, 1424), (127, 256, 1024), (200, 264, 400), (2200, 2312, 144)]
+    ("rows", "columns", "depth"),
+    [
+        (1, 64, 256),
+        (3, 520, 1424),
+        (20, 136, 2064),
+        (200, 2184, 4240),
+        (127, 256, 1024),
+        (200, 264, 400),
+        (2200, 2312, 144),
+    ],
 )
 def test_dense(device, rows, columns, depth, packed, column_major):
     *a, a_values = operand((rows, depth), 1, 0, packed)
@@ -83,12 +92,15 @@ def test_the_tolerance_rejects_a_shifted_scale():
         assert_rows_close(array(out), a_values @ b_values.T)
 
 
-@pytest.mark.parametrize("depth", [256, 2048])
+@pytest.mark.parametrize(("columns", "depth"), [(136, 256), (136, 2048), (18440, 128)])
 @pytest.mark.parametrize("addend_type", ["float32", "bfloat16"])
-def test_dense_with_an_addend(device, depth, addend_type):
-    (*a, a_values), (*b, b_values) = operand((70, depth), 1, 0), operand((136, depth), 128, 1)
-    c = tensor(np.random.default_rng(2).standard_normal((70, 136)) * 10, addend_type).to(device)
-    expected, out = a_values @ b_values.T + array(c), c if addend_type == "bfloat16" else poisoned([70, 136], device)
+def test_dense_with_an_addend(device, columns, depth, addend_type):
+    (*a, a_values), (*b, b_values) = operand((70, depth), 1, 0), operand((columns, depth), 128, 1)
+    c = tensor(np.random.default_rng(2).standard_normal((70, columns)) * 10, addend_type).to(device)
+    expected, out = (
+        a_values @ b_values.T + array(c),
+        c if addend_type == "bfloat16" else poisoned([70, columns], device),
+    )
     deep_gemm.fp8_gemm_nt(to_device(*a, device), to_device(*b, device), out, c, disable_ue8m0_cast=True)
     assert_rows_close(array(out), expected)
 

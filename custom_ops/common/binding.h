@@ -8,7 +8,9 @@
 #include "common/scratch.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
 #include "paddle/utils/pybind.h"
 
 namespace paddle_moe {
@@ -51,6 +53,14 @@ class DeviceScope {
   cudaStream_t stream_;
 };
 
+// What `empty` does, without its search for a kernel, which takes two thirds of its time.
+inline Tensor Allocate(const phi::DDim& dims, DataType dtype, const phi::Place& place) {
+  auto dense = std::make_shared<phi::DenseTensor>();
+  dense->Resize(dims);
+  paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
+  return Tensor(std::move(dense));
+}
+
 // The tensor itself if it is contiguous and starts on 16 bytes, as vector loads need; else such a copy.
 inline Tensor Packed(const Tensor& tensor) {
   if (tensor.numel() == 0) return tensor;
@@ -82,8 +92,8 @@ template <typename Work>
 void WithScratch(const Tensor& beside, const Work& work) {
   Scratch measured;
   work(measured);
-  const Tensor memory = empty({measured.bytes()}, DataType::UINT8, beside.place());
-  Scratch scratch(Data(memory));
+  const Tensor memory = measured.bytes() ? Allocate({measured.bytes()}, DataType::UINT8, beside.place()) : Tensor();
+  Scratch scratch(measured.bytes() ? Data(memory) : nullptr);
   work(scratch);
 }
 

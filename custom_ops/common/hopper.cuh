@@ -28,6 +28,23 @@ struct RingCursor {
   }
 };
 
+// Predicated, because a branch on the lane makes the compiler give up uniform registers for the whole loop round it.
+__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                   SharedAddress(&barrier)),
+               "r"(int{chosen})
+               : "memory");
+}
+
+// Likewise, on the barrier's twin in block `rank` of the cluster.
+__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier, uint32_t rank) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 twin; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 twin, %0, %2;"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(SharedAddress(&barrier)),
+      "r"(int{chosen}), "r"(rank)
+      : "memory");
+}
+
 // The offset of a row's 16-byte chunk in a tile of 128-byte rows, as TMA's and WGMMA's 128-byte swizzle place it.
 __device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
 

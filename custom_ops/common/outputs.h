@@ -1,19 +1,9 @@
-// For bindings: allocating outputs quickly, and scales column-major, as TMA loads them.
+// For bindings: allocating scales column-major, as TMA loads them.
 #pragma once
 
 #include "common/binding.h"
-#include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/device_context.h"
 
 namespace paddle_moe {
-
-// What `empty` does, without its search for a kernel, which takes two thirds of its time.
-inline Tensor Allocate(const phi::DDim& dims, DataType dtype, const phi::Place& place) {
-  auto dense = std::make_shared<phi::DenseTensor>();
-  dense->Resize(dims);
-  paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
-  return Tensor(std::move(dense));
-}
 
 // Packed, for inputs that are read one element at a time: a row of a matrix is not copied, wherever it starts.
 inline Tensor Contiguous(const Tensor& tensor) {

@@ -1,4 +1,4 @@
-// Carves one allocation into arrays. Run over a null base, the same code measures what it needs.
+// Carves one allocation into arrays. Run without one, the same code measures what it needs.
 #pragma once
 
 #include "common/device.h"
@@ -7,7 +7,8 @@ namespace paddle_moe {
 
 class Scratch {
  public:
-  explicit Scratch(void* base = nullptr) : base_(reinterpret_cast<uintptr_t>(base)) {}
+  Scratch() = default;
+  explicit Scratch(void* base) : base_(reinterpret_cast<uintptr_t>(base)), allocated_(true) {}
 
   template <typename T>
   T* Take(int64_t count) {
@@ -16,11 +17,12 @@ class Scratch {
     return reinterpret_cast<T*>(base_ + start);
   }
 
-  bool allocated() const { return base_ != 0; }
+  bool allocated() const { return allocated_; }
   int64_t bytes() const { return bytes_; }
 
  private:
-  uintptr_t base_;
+  uintptr_t base_ = 0;
+  bool allocated_ = false;
   int64_t bytes_ = 0;
 };
 

@@ -66,7 +66,8 @@ Shape LinearShape(Shape x, const Shape& weight) {
 Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
                   bool portable) {
   const DeviceScope scope(given);
-  const Tensor x = Packed(given), out = empty(LinearShape(x.shape(), weight.shape()), x.dtype(), x.place());
+  const Tensor x = Packed(given),
+               out = Allocate(phi::make_ddim(LinearShape(x.shape(), weight.shape())), x.dtype(), x.place());
   if (out.numel() == 0) return {out};
   GroupedProblem problem = WeightsProblem(weight, weight_scale, portable);
   const int depth = problem.weights.depth, blocks = CeilDiv(depth, kScaleBlock), num_rows = x.numel() / depth;

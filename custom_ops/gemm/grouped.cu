@@ -1,5 +1,4 @@
-// One small kernel turns a layout into the tiled kernel's list. A dense product with too few tiles for the SMs is also
-// cut along its depth, and a last kernel adds up the float32 slices.
+// One small kernel turns a layout into the tiled kernel's list.
 #include "gemm/grouped.h"
 
 #include <algorithm>
@@ -7,6 +6,7 @@
 
 #include "common/launch.cuh"
 #include "common/numbers.cuh"
+#include "gemm/narrow.h"
 #include "gemm/portable.h"
 
 namespace paddle_moe {
@@ -55,9 +55,7 @@ __device__ Part ContiguousPart(const RowGroups& rows, int index, int tile_rows) 
           CountTiles(offset, tile_rows)};
 }
 
-// `first_group` numbers the groups; slices of a dense product come after the weights' own.
-__global__ void __launch_bounds__(kThreads)
-    ListTilesKernel(const RowGroups rows, const TileList list, int tile_rows, int first_group) {
+__global__ void __launch_bounds__(kThreads) ListTilesKernel(const RowGroups rows, const TileList list, int tile_rows) {
   __shared__ Scan::TempStorage storage;
   const bool contiguous = rows.layout == RowLayout::kContiguous;
   const int parts = contiguous ? CeilDiv(rows.num_rows, kSegmentRows) : rows.num_groups, capacity = rows.capacity();
@@ -70,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
       part = ContiguousPart(rows, index, tile_rows);
     } else if (index < parts) {
       const int live = rows.layout == RowLayout::kMasked ? min(max(rows.groups[index], 0), capacity) : capacity;
-      part = {{first_group + index, 0, index * capacity, live}, CountTiles(live, tile_rows)};
+      part = {{index, 0, index * capacity, live}, CountTiles(live, tile_rows)};
     }
     int before, added;
     Scan(storage).ExclusiveSum(part.tiles, before, added);
@@ -91,29 +89,6 @@ __global__ void UnpackScalesKernel(const GivenScales given, int row_blocks, int 
   const uint32_t word = given.words[row / row_blocks * given.group_stride + row % row_blocks * given.row_stride +
                                     (given.packed ? block / 4 : block) * given.block_stride];
   scales[index] = ScaleFromWord(word, given.packed, block);
-}
-
-__global__ void AddSlicesKernel(const float* slices, int num_slices, const PlainOutput output) {
-  const uint32_t count = output.rows * output.columns, index = 2 * (blockIdx.x * blockDim.x + threadIdx.x);
-  const int64_t row = index / output.columns, column = index % output.columns;
-  ReleaseNextKernel();
-  WaitForPreviousKernel();
-  if (index >= count) return;
-  float2 sum =
-      output.addend ? LoadPair(output.addend, row * output.addend_row_stride + column, output.addend_type) : float2{};
-#pragma unroll 8
-  for (int slice = 0; slice < num_slices; ++slice) {
-    const float2 term = *reinterpret_cast<const float2*>(slices + int64_t{slice} * count + index);
-    sum = {sum.x + term.x, sum.y + term.y};
-  }
-  StorePair(output.values, row * output.row_stride + column, output.type, sum);
-}
-
-// The depth of a slice in scale blocks, or all of them. Slices pay for a launch and for their float32 results.
-int SliceBlocks(const GroupedProblem& problem, int tiles, int blocks) {
-  constexpr int kLeastBlocks = 4;
-  const int slices = std::min(CurrentDevice().num_sms / tiles, blocks / kLeastBlocks);
-  return problem.rows.layout == RowLayout::kDense && slices >= 2 ? CeilDiv(blocks, slices) : blocks;
 }
 
 const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
@@ -150,45 +125,34 @@ TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch) {
 }
 
 void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows, cudaStream_t stream) {
-  Launch<ListTilesKernel>({1, kThreads}, stream, rows, tiles, tile_rows, 0);
+  Launch<ListTilesKernel>({1, kThreads}, stream, rows, tiles, tile_rows);
 }
 
 void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
   if (problem.portable) return LaunchPortableGemm(problem, scratch, stream);
-  const int columns = problem.weights.rows, column_tiles = CeilDiv(columns, kTileColumns);
-  const int blocks = CeilDiv(problem.weights.depth, kScaleBlock), num_rows = problem.rows.num_rows;
+  if (IsNarrow(problem)) {
+    if (scratch.allocated()) LaunchNarrowGemm(problem, stream);
+    return;
+  }
+  const int column_tiles = CeilDiv(problem.weights.rows, kTileColumns);
+  const int num_rows = problem.rows.num_rows;
   const bool contiguous = problem.rows.layout == RowLayout::kContiguous;
   // Contiguous groups bring up to a segment of padding each.
   const int usual_rows = contiguous ? std::max(num_rows / problem.rows.num_groups - kSegmentRows / 2, kSegmentRows)
                                     : problem.expected_rows;
   const int tile_rows = usual_rows > kSegmentRows ? PairedTileRowsFor(usual_rows) : TileRowsFor(usual_rows);
-  const int slice_blocks = SliceBlocks(problem, CeilDiv(num_rows, kSegmentRows) * column_tiles, blocks),
-            slices = CeilDiv(blocks, slice_blocks);
 
   WgmmaProblem tiled{};
   tiled.config = TiledConfig(tile_rows);
   tiled.plain = {problem.input, problem.weights, {}, column_tiles};
   tiled.plain.weights.scales = PlainScales(problem, scratch, stream);
   tiled.plain_output = problem.output;
-  RowGroups rows = problem.rows;
-  if (slices > 1) {
-    rows = {RowLayout::kDense, slices * num_rows, slices};
-    tiled.plain.shared = tiled.plain.weights;
-    tiled.slice_width = slice_blocks * kScaleBlock;
-    tiled.slice_rows = num_rows;
-    tiled.plain_output = {scratch.Take<float>(int64_t{rows.num_rows} * columns), rows.num_rows, columns, columns,
-                          FloatType::kFp32};
-  }
-  tiled.tiles = TakeTileList(rows, tile_rows, scratch);
+  tiled.tiles = TakeTileList(problem.rows, tile_rows, scratch);
   tiled.next_item = tiled.tiles.counters->next_item;
   if (!scratch.allocated()) return;
 
-  Launch<ListTilesKernel>({1, kThreads}, stream, rows, tiled.tiles, tile_rows, slices > 1 ? 1 : 0);
+  LaunchListTiles(problem.rows, tiled.tiles, tile_rows, stream);
   LaunchWgmmaFp8(tiled, stream);
-  if (slices == 1) return;
-  const unsigned grid = CeilDiv(num_rows * columns / 2, kThreads / 4);
-  Launch<AddSlicesKernel>({grid, kThreads / 4}, stream, static_cast<const float*>(tiled.plain_output.values), slices,
-                          problem.output);
 }
 
 }  // namespace paddle_moe

@@ -39,7 +39,7 @@ struct GroupedProblem {
   bool portable;  // without TMA or WGMMA
 };
 
-// Takes its memory from `scratch`, and launches only if that has any.
+// Takes its memory from `scratch`, and launches only if that is allocated.
 void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream);
 
 // Room for the tiles of `rows`.

@@ -27,7 +27,7 @@ class Consumer {
       TileTotals totals = {};
       const bool packed =
           kPackedScales && (kind == ItemKind::kPlain ? problem_.plain : problem_.gated).input.packed_scales;
-      Multiply(kPackedScales ? Uniform(item.input_block) : 0, blocks, first_row, alone, packed, totals);
+      Multiply(blocks, first_row, alone, packed, totals);
       ArriveIf(threadIdx.x == (alone ? warpgroup_ * kWarpgroupThreads : 0), control_.loaded[slot.stage]);
       Store(item, kind, first_row, totals);
     });
@@ -38,8 +38,7 @@ class Consumer {
  private:
   // Tensor cores add FP8 products imprecisely, so each 128-deep partial is scaled into a float32 total. One warpgroup
   // does that while the other's products run.
-  __device__ __forceinline__ void Multiply(int first_block, int blocks, int first_row, bool alone, bool packed,
-                                           TileTotals& totals) {
+  __device__ __forceinline__ void Multiply(int blocks, int first_row, bool alone, bool packed, TileTotals& totals) {
     using Atom = cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
     const WgmmaConfig& config = problem_.config;
     const int lane = threadIdx.x % 32, row = first_row + warp_ % 4 * kWarpRows + lane / 4;
@@ -48,7 +47,7 @@ class Consumer {
     float partial[64];
     bool arrived = false;
 #pragma unroll 1
-    for (int block = first_block; block < first_block + blocks; ++block, ring_.Advance(config.stages)) {
+    for (int block = 0; block < blocks; ++block, ring_.Advance(config.stages)) {
       const uint32_t weights = uint32_t(first_stage) + ring_.stage * (StageBytes(config) / 16);
       const auto describe = [&](uint32_t start) {
         return (first_stage & ~0xffffffffull) | start;

@@ -76,7 +76,6 @@ struct WgmmaProblem {
   TileList tiles;
   int* next_item;  // zeroed
   int slice_width;
-  int slice_rows;  // if not 0, the plain product's slices cut one input of this many rows along its depth
   Product gated, plain;
   GatedOutput gated_output;
   PlainOutput plain_output;

@@ -90,8 +90,7 @@ class RowLoader {
   template <typename Load>
   __device__ __forceinline__ void ForStages(const WorkItem& item, const Load& load) {
 #pragma unroll 1
-    for (int block = Uniform(item.input_block), end = block + Uniform(item.blocks); block < end;
-         ++block, ring_.Advance(problem_.config.stages)) {
+    for (int block = 0, end = Uniform(item.blocks); block < end; ++block, ring_.Advance(problem_.config.stages)) {
       control_.empty[ring_.stage].wait(ring_.phase ^ 1);
       load(shared_ + ring_.stage * StageBytes(problem_.config), block);
       ArriveAfterCopies(control_.full[ring_.stage]);
@@ -145,7 +144,7 @@ class RowLoader {
 
   __device__ __forceinline__ void LoadConsecutive(const WorkItem& item) {
     const Fp8Rows& input = problem_.plain.input;
-    const int first_row = Uniform(item.input_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
+    const int first_row = Uniform(item.first_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
     const float* const scales[2] = {ScalesOf(input, item, first_row + Clamped(item, thread_)),
                                     ScalesOf(input, item, first_row + Clamped(item, thread_ + kRowLoaderThreads))};
     if (const int awaited = Uniform(item.awaited)) {

@@ -22,18 +22,12 @@ __device__ __forceinline__ WorkItem PlaceTile(const WgmmaProblem& problem, bool 
   WorkItem item{plain ? ItemKind::kPlain : ItemKind::kGated, WorkItem::kBoth};
   item.blocks = CeilDiv(uint32_t(product.input.depth), kScaleBlock);
   item.column_tile = within / run_tiles;
-  item.first_row = item.input_row = run.first_row + row_tile * tile_rows;
+  item.first_row = run.first_row + row_tile * tile_rows;
   item.num_rows = min(run.num_rows - row_tile * tile_rows, tile_rows);
   item.group = run.group;
   item.first_tile = run.first_tile;
   item.run_tiles = run_tiles;
   item.awaited = dependent && progress < finished ? finished : 0;
-  if (problem.slice_rows > 0) {
-    const int slice = run.group - product.weights.groups;
-    item.input_row -= slice * problem.slice_rows;
-    item.input_block = slice * (problem.slice_width / kScaleBlock);
-    item.blocks = min(item.blocks - item.input_block, problem.slice_width / kScaleBlock);
-  }
   return item;
 }
 
@@ -43,7 +37,6 @@ __device__ __forceinline__ void ShareTile(const WgmmaProblem& problem, int rank,
   item.multicast = item.num_rows > block_rows;
   if (item.multicast) {
     item.first_row += rank * block_rows;
-    item.input_row += rank * block_rows;
     item.num_rows = min(item.num_rows - rank * block_rows, block_rows);
   } else if (item.column_tile + rank < (item.kind == ItemKind::kPlain ? problem.plain : problem.gated).column_tiles) {
     item.column_tile += rank;

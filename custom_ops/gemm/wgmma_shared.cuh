@@ -36,10 +36,9 @@ struct alignas(16) WorkItem {
   int first_row;
   int num_rows;
   int group;
-  int first_tile, run_tiles;   // of its run
-  int awaited;                 // the run's progress to wait for before reading the input, or 0
-  bool multicast;              // the other block of the pair has the same weights
-  int input_row, input_block;  // where a plain tile's input starts
+  int first_tile, run_tiles;  // of its run
+  int awaited;                // the run's progress to wait for before reading the input, or 0
+  bool multicast;             // the other block of the pair has the same weights
 };
 
 struct StageScales {
@@ -71,23 +70,6 @@ __host__ __device__ inline int StagingOffset(const WgmmaConfig& config, int warp
 template <typename T>
 __device__ __forceinline__ T Uniform(T value) {
   return static_cast<T>(__shfl_sync(kFullWarp, static_cast<int>(value), 0));
-}
-
-// Predicated, because a branch on the lane makes the compiler give up uniform registers for the whole loop round it.
-__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                   SharedAddress(&barrier)),
-               "r"(int{chosen})
-               : "memory");
-}
-
-// Likewise, on the barrier's twin in block `rank` of the cluster.
-__device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier, uint32_t rank) {
-  asm volatile(
-      "{ .reg .pred p; .reg .b32 twin; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 twin, %0, %2;"
-      "@p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(SharedAddress(&barrier)),
-      "r"(int{chosen}), "r"(rank)
-      : "memory");
 }
 
 // Hands each posted item to `work(item, kind, slot)`, then retires it. Whole warps call this.

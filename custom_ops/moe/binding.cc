@@ -148,7 +148,7 @@ Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_w
                    const OptionalTensor& gate_up_scale, const Tensor& down, const OptionalTensor& down_scale,
                    const OptionalTensor& activation_scales, int format, int width, float limit, bool portable) {
   MoeCall call(x, portable);
-  const Tensor output = empty(x.shape(), x.dtype(), x.place());
+  const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const Tensor ids = Packed(topk_ids), weights = Packed(topk_weights);
   ExpertsParams params =
@@ -172,7 +172,7 @@ Tensors MoeForward(const Tensor& x, const Tensor& terms, const Tensor& used_term
                    bool sigmoid, bool renormalize, int num_groups, int top_groups, float scaling_factor, int format,
                    int width, int shared_width, float limit, bool portable) {
   MoeCall call(x, portable);
-  const Tensor output = empty(x.shape(), x.dtype(), x.place());
+  const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const RoutingRule rule = RuleOf(terms, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
   ExpertsParams params = DescribeExperts(WeightFormat(format), call.hidden(), width, shared_width,

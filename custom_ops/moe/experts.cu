@@ -73,10 +73,9 @@ void RunWgmmaFp8(const ExpertsParams& params, const ExpertsPlan& plan, const Til
                      CeilDiv(params.shape.hidden, kTileColumns)};
   const TileList& tiles = parts.prepared.tiles;
   int* const next_item = tiles.counters->next_item;
-  if (!plan.one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, 0, gate_up, {}, hidden, {}, plan.tiled}, stream);
-  LaunchWgmmaFp8(
-      {tiles, next_item, width, 0, plan.one_launch ? gate_up : Product{}, down, hidden, parts.rows, plan.tiled},
-      stream);
+  if (!plan.one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, gate_up, {}, hidden, {}, plan.tiled}, stream);
+  LaunchWgmmaFp8({tiles, next_item, width, plan.one_launch ? gate_up : Product{}, down, hidden, parts.rows, plan.tiled},
+                 stream);
 }
 
 // NVFP4 activations take a pass of their own between the products, since a block of them spans several warps.

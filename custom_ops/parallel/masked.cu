@@ -31,9 +31,8 @@ void LaunchMaskedExperts(const MaskedExpertsParams& params, Scratch& scratch, cu
   const bool one_launch = plan.one_launch && params.rows.capacity() % kRowAlignment == 0;
   int* const next_item = tiles.counters->next_item;
   LaunchListTiles(params.rows, tiles, plan.tiled.tile_rows, stream);
-  if (!one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, 0, gate_up, {}, gated, {}, plan.tiled}, stream);
-  LaunchWgmmaFp8({tiles, next_item, width, 0, one_launch ? gate_up : Product{}, down, gated, output, plan.tiled},
-                 stream);
+  if (!one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, gate_up, {}, gated, {}, plan.tiled}, stream);
+  LaunchWgmmaFp8({tiles, next_item, width, one_launch ? gate_up : Product{}, down, gated, output, plan.tiled}, stream);
 }
 
 }  // namespace paddle_moe
