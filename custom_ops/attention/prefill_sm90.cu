@@ -47,6 +47,7 @@ class Consumer {
       : params_(params), plan_(plan), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void Run() {
+    FenceTiles(sums_);  // Left undefined, they make CUDA 12.6 serialise the products.
     for (unsigned count = 0;; ++count) {
       const TileSlot& slot = shared_.slots[count % kTileSlots];
       held_stage_ = NextStage();
@@ -211,7 +212,7 @@ class Consumer {
   OnlineSoftmax softmax_;
   bool has_sums_;
   uint32_t queries_[kDim / 16][4];
-  float sums_[kDim / 8][4];
+  float sums_[kDim / 8][4] = {};
 };
 
 #endif

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
     return;
   }
 
-  float sums[kExperts / 2];
+  float sums[kExperts / 2] = {};  // Left undefined, they make CUDA 12.6 serialise the products.
   int previous_stage = 0;
   const int total_steps = __shfl_sync(kFullWarp, max(used_terms, 1), 0) * params.input_terms * steps;
 #pragma unroll 1
