@@ -9,4 +9,4 @@ folder = Path("build") / sys.argv[1]
 if sys.argv[1] == "gpu-bindings":
     build.compile_goal("bindings", folder, ["90a"], gpu_wheel=True)
 else:
-    build.compile_goal("kernels", folder, ["80", "89", "120a"], gpu_wheel=False)
+    build.compile_goal("kernels", folder, ["80", "89", "100a", "120a"], gpu_wheel=False)
