@@ -45,14 +45,12 @@ class WeightFormat(ABC):
 
     Attributes:
         calibrated: Whether a layer also holds `activation_scales`.
-        width_block: How many of an expert's channels share a scale, so that a cut between them would split it.
     """
 
     name: str
     names: tuple[str, ...]
     encoding: Encoding
     calibrated = False
-    width_block = 1
 
     @abstractmethod
     def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
@@ -122,7 +120,6 @@ class Fp8Format(WeightFormat):
     name = "fp8"
     encoding = Encoding.FP8
     names = _names("weight", "weight_scale_inv")
-    width_block = fp8.BLOCK
 
     def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
         blocks = [fp8.num_blocks(rows), fp8.num_blocks(depth)]
@@ -208,7 +205,6 @@ class Nvfp4Format(WeightFormat):
     name = "nvfp4"
     encoding = Encoding.NVFP4
     names = _names("weight", "weight_scale", "weight_scale_2")
-    width_block = nvfp4.BLOCK
 
     def _matrix_specs(self, rows: int, depth: int) -> list[TensorSpec]:
         codes, scales = (TensorSpec([rows, depth // size], paddle.uint8) for size in (2, nvfp4.BLOCK))
