@@ -9,6 +9,7 @@ FP8 = paddle.float8_e4m3fn
 HALF_TYPES = (paddle.bfloat16, paddle.float16)
 FLOAT_TYPES = (*HALF_TYPES, paddle.float32)
 INDEX_TYPES = (paddle.int32, paddle.int64)
+SCALE_TYPES = (paddle.float32, paddle.int32)  # int32 words hold four ue8m0 bytes
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 # Rows of all experts in one call, which keeps every row and tile number within 32 bits.
@@ -54,6 +55,20 @@ def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
         if size != want and not isinstance(want, str) and size >= 0 and want >= 0:
             return False
     return True
+
+
+def check_shape_among(
+    name: str, value: paddle.Tensor, dtypes: Collection[paddle.dtype], shapes: list[list[int]], beside: paddle.Tensor
+) -> None:
+    shape = list(check_tensor(name, value, dtypes, beside=beside))
+    if shape not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {shape}")
+
+
+def check_codes_and_scales(name: str, value: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (codes, scales), not {type(value).__name__}")
+    return value
 
 
 def check_int(name: str, value: int, least: int, most: int | None = None, multiple_of: int = 1) -> None:

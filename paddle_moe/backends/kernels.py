@@ -19,7 +19,7 @@ def _rule(config: MoEConfig) -> tuple[int, bool, bool, int, int, float]:
     return config.top_k, sigmoid, config.renormalize, config.num_groups, config.top_groups, factor
 
 
-def _limit(config: MoEConfig) -> float:
+def swiglu_cap(config: MoEConfig) -> float:
     return float(config.swiglu_limit or math.inf)
 
 
@@ -83,7 +83,7 @@ class KernelBackend:
         routed: Experts,
         activation_scales: paddle.Tensor | None = None,
     ) -> paddle.Tensor:
-        options = int(weight_format.encoding), config.intermediate_size, _limit(config), self.portable
+        options = int(weight_format.encoding), config.intermediate_size, swiglu_cap(config), self.portable
         return call_kernel("moe_experts", x, topk_ids, topk_weights, *_with_scales(routed), activation_scales, *options)
 
     def forward(
@@ -98,5 +98,5 @@ class KernelBackend:
     ) -> paddle.Tensor:
         tensors = *_with_scales(routed), *(_with_scales(shared) if shared else [None] * 4), activation_scales
         widths = config.intermediate_size, config.shared_intermediate_size
-        options = *_rule(config), int(weight_format.encoding), *widths, _limit(config), self.portable
+        options = *_rule(config), int(weight_format.encoding), *widths, swiglu_cap(config), self.portable
         return call_kernel("moe_forward", x, *router, *tensors, *options)

@@ -11,20 +11,11 @@ import paddle
 
 from paddle_moe import dispatch, extension
 from paddle_moe.backends import choose_backend
-from paddle_moe.checks import FP8, check_choice, check_int, check_tensor
+from paddle_moe.checks import FP8, MAX_PAIRS, SCALE_TYPES, check_choice, check_codes_and_scales, check_int, check_tensor
 from paddle_moe.reference import gemm
 from paddle_moe.reference.fp8 import num_blocks
 
 Operand = Sequence[paddle.Tensor]
-
-_SCALE_TYPES = (paddle.float32, paddle.int32)
-_MOST_ROWS = 1 << 24
-
-
-def _pair(name: str, operand: Operand) -> Operand:
-    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
-        raise TypeError(f"{name} must be a pair (codes, scales), not {type(operand).__name__}")
-    return operand
 
 
 @dispatch.untraced
@@ -37,7 +28,7 @@ def _run(
     addend: paddle.Tensor | None = None,
     expected_rows: int = 1,
 ) -> None:
-    (a_codes, a_scale), (b_codes, b_scale) = _pair("a", a), _pair("b", b)
+    (a_codes, a_scale), (b_codes, b_scale) = check_codes_and_scales("a", a), check_codes_and_scales("b", b)
     *a_rows, depth = check_tensor("a's codes", a_codes, (FP8,), ("groups", "rows", "depth")[0 if masked else 1 :])
     group_axis: list[int | str] = [] if groups is None else [a_rows[0] if masked else "groups"]
     *b_groups, columns, _ = check_tensor("b's codes", b_codes, (FP8,), [*group_axis, "columns", depth], a_codes)
@@ -45,16 +36,16 @@ def _run(
     check_int("the number of columns", columns, 8, multiple_of=8)
     if b_groups == [0] and not masked:
         raise ValueError("b must have at least one group, not 0")
-    if a_rows[-1] * (a_rows[0] if masked else 1) > _MOST_ROWS:
-        raise ValueError(f"a must have at most {_MOST_ROWS} rows, not {a_rows}")
+    if a_rows[-1] * (a_rows[0] if masked else 1) > MAX_PAIRS:
+        raise ValueError(f"a must have at most {MAX_PAIRS} rows, not {a_rows}")
 
     blocks, words = num_blocks(depth), -(-num_blocks(depth) // 4)
     a_packed, b_packed = (getattr(scale, "dtype", None) == paddle.int32 for scale in (a_scale, b_scale))
     padded_rows = [a_rows[-1] + -a_rows[-1] % 4]
     scale_rows = padded_rows if groups is None and getattr(a_scale, "shape", [])[:1] == padded_rows else a_rows
-    check_tensor("a's scales", a_scale, _SCALE_TYPES, [*scale_rows, words if a_packed else blocks], a_codes)
+    check_tensor("a's scales", a_scale, SCALE_TYPES, [*scale_rows, words if a_packed else blocks], a_codes)
     block_shape = [columns, words] if b_packed else [num_blocks(columns), blocks]
-    check_tensor("b's scales", b_scale, _SCALE_TYPES, b_groups + block_shape, a_codes)
+    check_tensor("b's scales", b_scale, SCALE_TYPES, b_groups + block_shape, a_codes)
     check_tensor("the output", out, (paddle.bfloat16,), [*a_rows, columns], a_codes)
     if isinstance(out, paddle.Tensor) and out.size and (not out.is_contiguous() or out.data_ptr() % 16):
         raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
@@ -122,7 +113,7 @@ def m_grouped_fp8_gemm_nt_masked(
     _check_recipe(recipe)
     check_tensor("masked_m", masked_m, (paddle.int32,))
     check_int("expected_m", expected_m, 1)
-    _run(a, b, d, masked_m, masked=True, expected_rows=min(expected_m, _MOST_ROWS))
+    _run(a, b, d, masked_m, masked=True, expected_rows=min(expected_m, MAX_PAIRS))
 
 
 def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: paddle.Tensor) -> None:

@@ -16,9 +16,11 @@ from paddle_moe.checks import (
     HALF_TYPES,
     INDEX_TYPES,
     MAX_EXPERTS,
+    MAX_PAIRS,
     MAX_TOP_K,
     check_choice,
     check_int,
+    check_shape_among,
     check_tensor,
     dtype_name,
 )
@@ -28,7 +30,6 @@ from paddle_moe.reference.nvfp4 import BLOCK
 from paddle_moe.reference.sorted_rows import SWIZZLE_ROWS
 
 _FLOAT32, _INT32, _CODES, _SCALES = (paddle.float32,), (paddle.int32,), (paddle.uint8,), (FP8, paddle.uint8)
-_MAX_ROWS = 1 << 24
 
 
 def _check_width(name: str, width: int) -> None:
@@ -42,16 +43,8 @@ def _scale_columns(width: int) -> int:
 def check_pairs(name: str, ids: paddle.Tensor, beside: paddle.Tensor | None = None) -> list[int]:
     tokens, top_k = shape = check_tensor(name, ids, INDEX_TYPES, ("tokens", "top_k"), beside)
     check_int(f"{name}' width", top_k, 1, MAX_TOP_K)
-    check_int(f"{name}' size", max(tokens, 0) * top_k, 0, _MAX_ROWS)
+    check_int(f"{name}' size", max(tokens, 0) * top_k, 0, MAX_PAIRS)
     return shape
-
-
-def _check_one_of(
-    name: str, value: paddle.Tensor, dtypes: Sequence[paddle.dtype], shapes: list[list[int]], beside: paddle.Tensor
-) -> None:
-    shape = list(check_tensor(name, value, dtypes, beside=beside))
-    if shape not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {shape}")
 
 
 def _check_weights(
@@ -68,7 +61,7 @@ def _check_weights(
     check_tensor(
         names[1], scales, _SCALES, (experts, rows + -rows % SWIZZLE_ROWS, _scale_columns(2 * half_width)), beside
     )
-    _check_one_of(names[2], alphas, _FLOAT32, [[experts], [experts, 2]], beside)
+    check_shape_among(names[2], alphas, _FLOAT32, [[experts], [experts, 2]], beside)
     return found
 
 
@@ -85,7 +78,7 @@ def scaled_fp4_quant(input: paddle.Tensor, input_global_scale: paddle.Tensor) ->
     """
     shape = check_tensor("input", input, HALF_TYPES)
     _check_width("input", shape[-1] if shape else 0)
-    _check_one_of("input_global_scale", input_global_scale, _FLOAT32, [[], [1]], input)
+    check_shape_among("input_global_scale", input_global_scale, _FLOAT32, [[], [1]], input)
     rows = input if len(shape) == 2 else input.flatten(0, -2) if len(shape) > 2 else input.unsqueeze(0)
     return _quantize(rows, input_global_scale, None, None, None, False)
 
@@ -205,7 +198,7 @@ def cutlass_fp4_group_mm(
     offsets = []
     for key in ("expert_offsets", "blockscale_offsets"):
         offsets.append(params.get(key))
-        _check_one_of(f'params["{key}"]', offsets[-1], _INT32, [[experts], [experts + 1]], a_fp4)
+        check_shape_among(f'params["{key}"]', offsets[-1], _INT32, [[experts], [experts + 1]], a_fp4)
     tensors = a_fp4, b_fp4, a_blockscale, b_blockscale, alphas, *offsets
     return dispatch.run("fp4_group_mm", reference.fp4_group_mm, *tensors, dtype_name(out_dtype) == "float16")
 

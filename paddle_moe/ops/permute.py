@@ -6,14 +6,22 @@ import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.checks import FP8, HALF_TYPES, MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_tensor
+from paddle_moe.checks import (
+    FP8,
+    HALF_TYPES,
+    MAX_EXPERTS,
+    MAX_TOP_K,
+    SCALE_TYPES,
+    check_choice,
+    check_int,
+    check_tensor,
+)
 from paddle_moe.reference import permute as reference
 from paddle_moe.reference.fp8 import BLOCK
 
 _FLOAT32 = (paddle.float32,)
 _INT32 = (paddle.int32,)
 _INT64 = (paddle.int64,)
-_SCALE_TYPES = (paddle.float32, paddle.int32)
 _MAX_ROWS = 2**30  # Row numbers are int32, with room for padding.
 
 
@@ -63,7 +71,7 @@ def ep_moe_expert_dispatch_fp8(
     num_tokens = math.prod(leading) if min(leading) >= 0 else -1
     blocks = hidden_size // BLOCK
     columns = -(-blocks // 4) if getattr(scale, "dtype", None) is paddle.int32 else blocks
-    check_tensor("scale", scale, _SCALE_TYPES, (num_tokens, columns), input)
+    check_tensor("scale", scale, SCALE_TYPES, (num_tokens, columns), input)
     _, top_k = check_tensor("topk_ids", topk_ids, _INT64, (num_tokens, "top_k"), input)
     check_int("topk_ids' width", top_k, 1, MAX_TOP_K)
     if num_tokens * top_k > _MAX_ROWS:

@@ -4,22 +4,20 @@ import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_int, check_tensor
+from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_int, check_shape_among, check_tensor
+from paddle_moe.config import MAX_GROUPS
 from paddle_moe.reference import routing as reference
 
 _FLOAT32 = (paddle.float32,)
-_MAX_GROUPS = 32
 
 
 def _check_bias(name: str, bias: paddle.Tensor, num_experts: int, logits: paddle.Tensor) -> None:
-    shape = check_tensor(name, bias, _FLOAT32, beside=logits)
-    if tuple(shape) not in ((num_experts,), (1, num_experts)):
-        raise ValueError(f"{name} must have shape [{num_experts}] or [1, {num_experts}], not {list(shape)}")
+    check_shape_among(name, bias, _FLOAT32, [[num_experts], [1, num_experts]], logits)
 
 
 def _check_groups(num_experts: int, n_group: int, topk_group: int, top_k_name: str, top_k: int) -> None:
     check_int("the number of experts", num_experts, 2, MAX_EXPERTS)
-    check_int("n_group", n_group, 1, min(_MAX_GROUPS, num_experts // 2))
+    check_int("n_group", n_group, 1, min(MAX_GROUPS, num_experts // 2))
     if num_experts % n_group:
         raise ValueError(f"n_group must divide the {num_experts} experts, but is {n_group}")
     check_int("topk_group", topk_group, 1, n_group)

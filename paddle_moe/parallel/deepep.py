@@ -4,14 +4,22 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe.checks import FP8, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
+from paddle_moe.checks import (
+    FP8,
+    INDEX_TYPES,
+    MAX_PAIRS,
+    MAX_TOP_K,
+    SCALE_TYPES,
+    check_choice,
+    check_codes_and_scales,
+    check_int,
+    check_tensor,
+)
 from paddle_moe.dispatch import without_backward
 from paddle_moe.parallel.local import LocalExperts
 from paddle_moe.reference.fp8 import BLOCK
 
 Quantized = Sequence[paddle.Tensor]
-
-_SCALE_TYPES = (paddle.float32, paddle.int32)
 
 
 def normal(
@@ -53,16 +61,15 @@ def _anchor(local: LocalExperts) -> paddle.Tensor:
 
 def _check_quantized(local: LocalExperts, recv_x: Quantized, leading: list[int | str]) -> list[int]:
     """Returns the leading axes."""
-    if not isinstance(recv_x, (tuple, list)) or len(recv_x) != 2:
-        raise TypeError(f"recv_x must be a pair (codes, scales), not {type(recv_x).__name__}")
+    codes, scales = check_codes_and_scales("recv_x", recv_x)
     if not local.takes_fp8:
         raise ValueError(f"weight_format {local.weight_format.name!r} takes no FP8 rows: dispatch bf16 in normal mode")
-    (codes, scales), hidden = recv_x, local.shard.config.hidden_size
+    hidden = local.shard.config.hidden_size
     if isinstance(codes, paddle.pir.Value):
         raise ValueError("DeepEP's layouts cannot be traced into a static graph: use to_static(full_graph=False).")
     check_int("hidden_size", hidden, BLOCK, multiple_of=BLOCK)
     *axes, _ = check_tensor("recv_x's codes", codes, (FP8,), [*leading, hidden], _anchor(local))
-    check_tensor("recv_x's scales", scales, _SCALE_TYPES, beside=codes)
+    check_tensor("recv_x's scales", scales, SCALE_TYPES, beside=codes)
     columns = hidden // BLOCK if scales.dtype == paddle.float32 else -(-hidden // (4 * BLOCK))
-    check_tensor("recv_x's scales", scales, _SCALE_TYPES, [*axes, columns])
+    check_tensor("recv_x's scales", scales, SCALE_TYPES, [*axes, columns])
     return axes

@@ -1,12 +1,12 @@
 """What a rank computes by itself."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_moe.backends import BACKENDS
+from paddle_moe.backends.kernels import swiglu_cap
 from paddle_moe.dispatch import call_kernel, call_reference
 from paddle_moe.formats import Experts, Fp8Format, WeightFormat
 from paddle_moe.parallel.shard import Shard
@@ -67,5 +67,5 @@ class LocalExperts(NamedTuple):
         config = self.shard.routed_config
         if self.backend == "reference":
             return self.run(name, *inputs, self.routed, config, self.weight_format)
-        limit = float(config.swiglu_limit or math.inf)
+        limit = swiglu_cap(config)
         return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), limit, *kernel_options)
