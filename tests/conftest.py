@@ -13,6 +13,13 @@ def start_on_the_cpu():
     paddle.seed(0)
 
 
+@pytest.fixture(autouse=True)
+def cpu_layers_are_the_oracle(request, monkeypatch):
+    """So `backend="auto"` gives them the reference, except in tests of the CPU kernels."""
+    if not request.node.get_closest_marker("cpu_kernels"):
+        monkeypatch.setattr("paddle_moe.backends.cpu.is_built", lambda: False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEFAULT_DEVICE == "cpu":
         pytest.skip("no GPU")

@@ -6,12 +6,16 @@ the experts as its `pack` leaves them, under its `buffer_names`. `unpack` gives 
 
 from typing import Any
 
-from paddle_moe.backends import reference
+import paddle
+
+from paddle_moe import extension
+from paddle_moe.backends import cpu, reference
 from paddle_moe.backends.kernels import KernelBackend
 from paddle_moe.checks import check_choice
 
 BACKENDS: dict[str, Any] = {
     "reference": reference,
+    "cpu": cpu,
     "sm90": KernelBackend(portable=False),
     "portable": KernelBackend(portable=True),
 }
@@ -28,3 +32,14 @@ def choose_backend(requested: str, capability: int) -> str:
         device = f"this GPU is sm{capability}" if capability else "the weights are not on an NVIDIA GPU"
         raise ValueError(f'The {chosen} backend needs {needed}, but {device}. backend="reference" runs anywhere.')
     return chosen
+
+
+def backend_for(requested: str, tensor: paddle.Tensor) -> str:
+    """The backend of a layer whose weights are where `tensor` is."""
+    if requested in ("auto", "cpu") and tensor.place.is_cpu_place() and cpu.is_built():
+        return "cpu"
+    if requested != "cpu":
+        return choose_backend(requested, extension.capability(tensor))
+    if tensor.place.is_cpu_place():
+        raise RuntimeError(cpu.NOT_BUILT)
+    raise ValueError(f"The cpu backend needs weights on the CPU, not on {tensor.place}.")

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from paddle_moe import FusedMoE, MoEConfig, checkpoints, extension, timing
+from paddle_moe.backends import cpu
 from paddle_moe.checks import check_int
 from paddle_moe.commands.info import describe_device
 from paddle_moe.reference import moe
@@ -33,6 +34,12 @@ def _time_us(layer: FusedMoE, x: paddle.Tensor) -> float:
         return timing.replay_us(graph) / calls
 
 
+def _backend_note(layer: FusedMoE, x: paddle.Tensor) -> str:
+    if layer.backend == "cpu":
+        return f" ({cpu.instructions()})"
+    return f" (slow: {cpu.NOT_BUILT})" if x.place.is_cpu_place() else ""
+
+
 def run(args: argparse.Namespace) -> None:
     check_int("--tokens", args.tokens, 1)
     generator = np.random.default_rng(0)
@@ -56,6 +63,6 @@ def run(args: argparse.Namespace) -> None:
     widths = f"{config.hidden_size} x {config.intermediate_size}"
     print(f"layer:   {config.num_experts} experts of {widths}, top {config.top_k}, fp8")
     print(f"device:  {describe_device()}")
-    print(f"backend: {layer.backend}")
+    print(f"backend: {layer.backend}{_backend_note(layer, x)}")
     print(f"time:    {_time_us(layer, x):.1f} us for {args.tokens} tokens")
     print(f"error:   {np.median(errors.numpy()):.1%} against float32 (median row, relative L2)")

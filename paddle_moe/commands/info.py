@@ -5,7 +5,7 @@ import argparse
 import paddle
 
 from paddle_moe import extension
-from paddle_moe.backends import choose_backend
+from paddle_moe.backends import backend_for
 from paddle_moe.formats import FORMATS
 
 
@@ -25,4 +25,4 @@ def run(args: argparse.Namespace) -> None:
     print(f"kernels:  {', '.join(f'sm{target}' for target in extension.built_targets()) or 'not built'}")
     print(f"device:   {describe_device()}")
     for name in FORMATS:
-        print(f"{name + ':':9} {choose_backend('auto', extension.capability(paddle.empty([1], 'uint8')))} backend")
+        print(f"{name + ':':9} {backend_for('auto', paddle.empty([1], 'uint8'))} backend")

@@ -2,6 +2,7 @@
 
 import paddle
 
+from paddle_moe.backends import cpu
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.config import WIDTH_MULTIPLE
 from paddle_moe.dispatch import call_kernel, call_reference, untraced, without_backward
@@ -79,6 +80,8 @@ def _forward(layer: FP8Linear, x: paddle.Tensor) -> paddle.Tensor:
     tensors = x, layer.weight, layer.weight_scale_inv, layer.bias if layer._has_bias else None
     if layer.backend == "reference":
         return without_backward(call_reference, gemm.fp8_linear, *tensors)
+    if layer.backend == "cpu":
+        return without_backward(cpu.fp8_linear, *tensors)
     return without_backward(call_kernel, "fp8_linear", *tensors, layer.backend == "portable")
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe import extension
-from paddle_moe.backends import choose_backend
+from paddle_moe.backends import backend_for
 from paddle_moe.checks import FLOAT_TYPES, check_tensor
 from paddle_moe.formats import CODE_TYPES, TensorSpec
 
@@ -49,14 +48,14 @@ class QuantizedLayer(paddle.nn.Layer):
     def _adopt(self, state: State) -> None:
         """Choose the backend for where a checked state dict is, and make the buffers, sharing memory if they can."""
         probe = next(iter(state.values())) if state else paddle.empty([1], "uint8")
-        self.backend = choose_backend(self._requested_backend, extension.capability(probe))
+        self.backend = backend_for(self._requested_backend, probe)
         buffers = self._pack(state)
         self._buffers.clear()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
 
     def _adopt_zeros(self) -> None:
-        choose_backend(self._requested_backend, extension.capability(paddle.empty([1], "uint8")))
+        backend_for(self._requested_backend, paddle.empty([1], "uint8"))
         self._adopt({name: paddle.zeros(*spec) for name, spec in self._state_specs().items()})
 
     def _anchor(self) -> paddle.Tensor:
@@ -116,7 +115,7 @@ class QuantizedLayer(paddle.nn.Layer):
             return
         probe = paddle.zeros([1], "uint8").to(device)
         if probe._place_str != self._anchor()._place_str:
-            choose_backend(self._requested_backend, extension.capability(probe))
+            backend_for(self._requested_backend, probe)
             self._adopt({name: tensor.to(device) for name, tensor in self._unpack().items()})
 
 

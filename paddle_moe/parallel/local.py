@@ -30,7 +30,7 @@ class LocalExperts(NamedTuple):
 
     def run(self, name: str, *args: Any) -> Any:
         """Kernel `name` or its reference."""
-        if self.backend == "reference":
+        if self.backend in ("reference", "cpu"):
             return call_reference(getattr(reference, name), *args)
         return call_kernel(name, *args)
 
@@ -65,7 +65,7 @@ class LocalExperts(NamedTuple):
 
     def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], kernel_options: tuple[Any, ...]) -> paddle.Tensor:
         config = self.shard.routed_config
-        if self.backend == "reference":
+        if self.backend in ("reference", "cpu"):
             return self.run(name, *inputs, self.routed, config, self.weight_format)
         limit = swiglu_cap(config)
         return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), limit, *kernel_options)

@@ -25,10 +25,13 @@ def shaped_like(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
     return rows.reshape([*leading, rows.shape[1]])
 
 
-def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
-    logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+def choose(logits: paddle.Tensor, config: MoEConfig, bias: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
-    return routing.route(logits, router.bias, *rule, config.routed_scaling_factor)
+    return routing.route(logits, bias, *rule, config.routed_scaling_factor)
+
+
+def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+    return choose(paddle.matmul(tokens, join_terms(router.terms), transpose_y=True), config, router.bias)
 
 
 def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor, limit: float | None) -> list[paddle.Tensor]:

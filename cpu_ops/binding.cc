@@ -1,0 +1,74 @@
+// The module paddle_moe._cpu. Tensors come as addresses, so one build serves every Paddle and every Python.
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include <new>
+
+#include "kernels.h"
+
+namespace paddle_moe {
+namespace {
+
+int ReadAddress(PyObject* number, void* pointer) {
+  *static_cast<void**>(pointer) = PyLong_AsVoidPtr(number);
+  return !PyErr_Occurred();
+}
+
+int ReadMatrices(PyObject* fields, void* matrices) {
+  Matrices& m = *static_cast<Matrices*>(matrices);
+  return PyArg_ParseTuple(fields, "iLLO&O&O&", &m.encoding, &m.rows, &m.depth, ReadAddress, &m.codes, ReadAddress,
+                          &m.scales, ReadAddress, &m.multipliers);
+}
+
+template <typename Params>
+PyObject* RunWithoutGil(void (*kernel)(const Params&), const Params& params) {
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    kernel(params);
+  } catch (const std::bad_alloc&) {
+    PyEval_RestoreThread(state);
+    return PyErr_NoMemory();
+  }
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
+// The arguments are the fields of the params, in order, and then the most lanes to use.
+PyObject* Linear(PyObject*, PyObject* arguments) {
+  LinearParams p;
+  int exact, most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&LO&pO&ii", ReadAddress, &p.tokens, &p.num_tokens, ReadMatrices, &p.weights,
+                        &exact, ReadAddress, &p.out, &p.threads, &most_lanes)) {
+    return nullptr;
+  }
+  p.exact = exact;
+  return RunWithoutGil(ChooseKernels(most_lanes).linear, p);
+}
+
+PyObject* Experts(PyObject*, PyObject* arguments) {
+  ExpertsParams p;
+  int most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLO&O&O&fO&ii", ReadAddress, &p.tokens, ReadAddress, &p.ids, ReadAddress,
+                        &p.weights, &p.num_tokens, &p.slots, &p.num_experts, ReadMatrices, &p.gate_up, ReadMatrices,
+                        &p.down, ReadAddress, &p.activation_scales, &p.swiglu_limit, ReadAddress, &p.total, &p.threads,
+                        &most_lanes)) {
+    return nullptr;
+  }
+  return RunWithoutGil(ChooseKernels(most_lanes).experts, p);
+}
+
+PyObject* Instructions(PyObject*, PyObject* arguments) {
+  int most_lanes;
+  return PyArg_ParseTuple(arguments, "i", &most_lanes) ? PyUnicode_FromString(ChooseKernels(most_lanes).name) : nullptr;
+}
+
+PyMethodDef methods[] = {{"linear", Linear, METH_VARARGS, nullptr},
+                         {"experts", Experts, METH_VARARGS, nullptr},
+                         {"instructions", Instructions, METH_VARARGS, nullptr},
+                         {}};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods};
+
+}  // namespace
+}  // namespace paddle_moe
+
+PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&paddle_moe::module); }
