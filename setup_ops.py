@@ -26,23 +26,23 @@ def main() -> None:
     parser.add_argument("--extras", nargs="+", default=[], help="further extras of pyproject.toml, such as dev")
     args = parser.parse_args()
 
-    def install(*extras: str) -> None:
-        editable = ["--editable"] if args.mode == "develop" else []
-        run_python("-m", "pip", "install", *editable, f".[{','.join(extras)}]" if extras else ".")
+    def develop(*extras: str) -> None:
+        run_python("-m", "pip", "install", "--editable", f".[{','.join(extras)}]" if extras else ".")
 
-    install(*args.extras, *([] if importlib.util.find_spec("paddle") else ["cpu"]))
+    # Both modes build in the checkout, which is what Python imports when it is started there.
+    develop(*args.extras, *([] if importlib.util.find_spec("paddle") else ["cpu"]))
     importlib.invalidate_caches()
     try:
         from paddle_moe.build import find_nvcc
     except ImportError as error:
         sys.exit(str(error))
-    if find_nvcc() is None:
-        print("nvcc was not found, so only the CPU path is installed. For a GPU, set CUDA_HOME and run this again.")
-        return
-    install("build")
-    run_python("-m", "paddle_moe", "build")
+    if nvcc := find_nvcc():
+        develop("build")
+        run_python("-m", "paddle_moe", "build")
     if args.mode == "install":
-        install()  # again, now with the library
+        run_python("-m", "pip", "install", ".")
+    if not nvcc:
+        print("nvcc was not found, so only the CPU path is installed. For a GPU, set CUDA_HOME and run this again.")
 
 
 if __name__ == "__main__":

@@ -12,17 +12,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import paddle
+from packaging.requirements import Requirement
 
 from paddle_moe import extension
+from paddle_moe.extension import SOURCES
 from paddle_moe.requirements import installed_gpus
 
-PACKAGE = Path(__file__).resolve().parent
-SOURCES = PACKAGE / "custom_ops" if (PACKAGE / "custom_ops").is_dir() else PACKAGE.parent / "custom_ops"
 LEAST_CUDA = (12, 6)
+BUILD_TOOLS = ("ninja", "nvidia-cutlass==4.2.0.0", "setuptools>=77")  # the `build` extra of pyproject.toml
 
 
 class BuildError(RuntimeError):
@@ -42,7 +44,7 @@ def parse_targets(arch_list: str) -> list[str]:
     capabilities = set()
     for entry in re.findall(r"[^\s,;]+", arch_list):
         match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", entry)
-        if not match or int(match[1]) < 8:
+        if not match or int(match[1] + match[2]) < extension.LEAST_CAPABILITY:
             raise BuildError(f"Cannot build for {entry!r}: give compute capabilities from 8.0 on, such as 9.0 or 90a.")
         capabilities.add(int(match[1] + match[2]))
     return [f"{capability}a" if capability >= 90 else str(capability) for capability in sorted(capabilities)]
@@ -51,25 +53,55 @@ def parse_targets(arch_list: str) -> list[str]:
 def choose_targets() -> list[str]:
     """The targets in PADDLE_CUDA_ARCH_LIST, else this machine's GPUs, else Hopper."""
     requested = parse_targets(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""))
-    return requested or parse_targets(" ".join(installed_gpus())) or ["90a"]
+    if requested:
+        return requested
+    gpus = installed_gpus()
+    usable = [gpu for gpu in gpus if not re.match(r"[0-7]\.", gpu)]  # An old card may only drive the screen.
+    return parse_targets(" ".join(usable or gpus)) or ["90a"]
+
+
+def _host_compiler() -> str:
+    return os.environ.get("CXX", "g++")
+
+
+def _check_compilers(targets: list[str]) -> Path:
+    """Return nvcc."""
+    least = ".".join(map(str, LEAST_CUDA))
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise BuildError(f"nvcc was not found. Install the CUDA toolkit, {least} or later, or set CUDA_HOME to it.")
+    release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+    if not release or (int(release[1]), int(release[2])) < LEAST_CUDA:
+        raise BuildError(f"{nvcc} is older than CUDA {least}. Set CUDA_HOME to a newer toolkit.")
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    if unknown := [target for target in targets if f"sm_{target.rstrip('a')}" not in known]:
+        raise BuildError(
+            f"{nvcc} is CUDA {release[1]}.{release[2]}, which cannot build for sm{unknown[0]}. "
+            "Set CUDA_HOME to a newer toolkit, or PADDLE_CUDA_ARCH_LIST to other GPUs."
+        )
+    if not shutil.which(_host_compiler()):
+        raise BuildError(f"{_host_compiler()} was not found. Install g++, or set CXX to a C++17 compiler.")
+    return nvcc
+
+
+def _is_installed(requirement: Requirement) -> bool:
+    try:
+        return requirement.specifier.contains(importlib.metadata.version(requirement.name), prereleases=True)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def _check_build_tools() -> None:
+    if missing := [tool for tool in BUILD_TOOLS if not _is_installed(Requirement(tool))]:
+        raise BuildError(f"Build tools are missing. Run `python -m pip install {shlex.join(missing)}`.")
 
 
 def _cuda_home(nvcc: Path) -> Path:
-    """Ask nvcc for its toolkit, since it may be a link or a wrapper script; refuse one that is too old."""
-    release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
-    if not release or (int(release[1]), int(release[2])) < LEAST_CUDA:
-        raise BuildError(
-            f"{nvcc} is older than CUDA {LEAST_CUDA[0]}.{LEAST_CUDA[1]}. Set CUDA_HOME to a newer toolkit."
-        )
+    """Ask nvcc for its toolkit, since it may be a link or a wrapper script."""
     plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
-    return Path(re.findall(r"#\$ TOP=(.*)", plan)[0]).resolve()
-
-
-def _build_tool(package: str) -> importlib.metadata.Distribution:
-    try:
-        return importlib.metadata.distribution(package)
-    except importlib.metadata.PackageNotFoundError:
-        raise BuildError(f"{package} is missing. Run `python setup_ops.py install` in the checkout.") from None
+    if not (homes := re.findall(r"#\$ TOP=(.*)", plan)):
+        raise BuildError(f"{nvcc} does not work. Set CUDA_HOME to a whole toolkit. It says: {plan.strip()}")
+    return Path(homes[0]).resolve()
 
 
 def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
@@ -78,9 +110,9 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
     cuda = _cuda_home(nvcc)
     with mock.patch.dict(os.environ, CUDA_HOME=str(cuda), PADDLE_CUDA_ARCH_LIST=""):
         paddle_flags = CUDAExtension(["binding.cc"], extra_compile_args={"cxx": [], "nvcc": []})
-    cutlass = _build_tool("nvidia-cutlass").locate_file("cutlass_library/source/include")
+    cutlass = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     cache = ["ccache"] if shutil.which("ccache") else []
-    cxx = os.environ.get("CXX", "g++")
+    cxx = _host_compiler()
     shared = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
     device = [
         *(*cache, str(nvcc), *shared, "-O3", "--expt-relaxed-constexpr", "-isystem", str(cutlass)),
@@ -122,10 +154,8 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
 
 def compile_goal(goal: str, folder: Path, targets: list[str], gpu_wheel: bool) -> None:
     """Bring one ninja goal in `folder` up to date: the library's file name, "kernels", "bindings" or an object file."""
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise BuildError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to where it is.")
-    _build_tool("ninja")
+    nvcc = _check_compilers(targets)
+    _check_build_tools()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_text(_ninja_file(nvcc, targets, gpu_wheel))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
@@ -134,11 +164,23 @@ def compile_goal(goal: str, folder: Path, targets: list[str], gpu_wheel: bool) -
 
 
 def build(folder: Path | None = None) -> list[str]:
-    """Build the kernels in `folder`, install them in the package, and return the targets."""
-    folder = folder or SOURCES.parent / "build" / "kernels"
-    targets = choose_targets()
+    """Build the kernels, install them in the package, and return the targets.
+
+    The object files stay in `folder`. Without one, only a checkout keeps them.
+    """
+    if folder is None and not extension.IS_CHECKOUT:
+        with tempfile.TemporaryDirectory(prefix="paddle-moe-") as scratch:
+            return build(Path(scratch))
+    if not os.access(extension.LIBRARY.parent, os.W_OK):
+        raise BuildError(
+            f"The kernels go into {extension.LIBRARY.parent}, which you cannot write to. "
+            "Run this as its owner, or install paddle_moe in a virtual environment."
+        )
+    folder, targets = folder or SOURCES.parent / "build" / "kernels", choose_targets()
+    manifest = {"built_for": extension.environment(), "sources": extension.sources_digest(), "targets": targets}
     compile_goal(extension.LIBRARY.name, folder, targets, paddle.is_compiled_with_cuda())
+    extension.MANIFEST.unlink(missing_ok=True)  # Half a copy must not count as built.
     extension.LIBRARY.unlink(missing_ok=True)  # Writing into the old file would crash processes that have it loaded.
     shutil.copy(folder / extension.LIBRARY.name, extension.LIBRARY)
-    extension.MANIFEST.write_text(json.dumps({"built_for": extension.environment(), "targets": targets}))
+    extension.MANIFEST.write_text(json.dumps(manifest))
     return targets

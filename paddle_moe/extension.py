@@ -1,6 +1,7 @@
 """Loads the compiled kernels and tells which tensors they can serve."""
 
 import functools
+import hashlib
 import importlib
 import json
 import platform
@@ -13,14 +14,24 @@ from paddle_moe.version import VERSION
 
 LIBRARY = Path(__file__).with_name("_kernels.so")
 MANIFEST = LIBRARY.with_suffix(".json")
-HOW_TO_BUILD = "Run `paddle-moe build`, or `python setup_ops.py install` in the checkout."
+IS_CHECKOUT = not LIBRARY.with_name("custom_ops").is_dir()
+SOURCES = LIBRARY.parents[IS_CHECKOUT] / "custom_ops"
+LEAST_CAPABILITY = 80
+# In a checkout, the `paddle-moe` command may belong to an installed copy.
+HOW_TO_BUILD = f"Run `python -m paddle_moe build` in {SOURCES.parent}." if IS_CHECKOUT else "Run `paddle-moe build`."
 
 
 def environment() -> str:
     """All that a build depends on besides the GPU."""
-    wheel = "paddlepaddle-gpu" if paddle.is_compiled_with_cuda() else "paddlepaddle"
+    version = paddle.__version__ if paddle.__version__ != "0.0.0" else paddle.version.commit  # a development build
+    has_cuda = paddle.is_compiled_with_cuda()
+    wheel = f"paddlepaddle-gpu {version} for CUDA {paddle.version.cuda()}" if has_cuda else f"paddlepaddle {version}"
     python = ".".join(platform.python_version_tuple()[:2])
-    return f"paddle_moe {VERSION}, {wheel} {paddle.__version__}, Python {python}"
+    return f"paddle_moe {VERSION}, {wheel}, Python {python}"
+
+
+def sources_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*/*.*")))).hexdigest()
 
 
 def is_built() -> bool:
@@ -36,12 +47,18 @@ def kernels() -> ModuleType:
     """The extension module. Loading it registers the `paddle_moe_<name>` ops."""
     if not is_built():
         raise RuntimeError(f"paddle_moe's CUDA kernels are not built. {HOW_TO_BUILD}")
-    built_for = json.loads(MANIFEST.read_text())["built_for"]
-    if built_for != environment():
+    built = json.loads(MANIFEST.read_text())
+    if (built_for := built["built_for"]) != environment():
         raise RuntimeError(f"The kernels were built for {built_for}, but this is {environment()}. {HOW_TO_BUILD}")
+    # pip leaves the library behind when it installs another commit of the same version.
+    if not IS_CHECKOUT and built.get("sources") != sources_digest():
+        raise RuntimeError(f"The kernels were built from another revision of paddle_moe {VERSION}. {HOW_TO_BUILD}")
     from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-    load_op_meta_info_and_register_op(str(LIBRARY))
+    try:
+        load_op_meta_info_and_register_op(str(LIBRARY))
+    except RuntimeError as error:  # such as a CUDA toolkit that has since been removed
+        raise RuntimeError(f"{LIBRARY} cannot be loaded. {HOW_TO_BUILD} Paddle says: {error}") from None
     return importlib.import_module("paddle_moe._kernels")
 
 
@@ -68,6 +85,13 @@ def _ask_cuda(place: paddle.base.core.Place) -> int:
     if not (is_cuda or (probe.place.is_custom_place() and is_built())):
         return 0
     found: int = kernels().compute_capability(probe)
+    if is_cuda and not found:
+        raise RuntimeError(
+            f"The CUDA toolkit that built the kernels cannot use {place}, most likely because the driver is older. "
+            f"Set CUDA_HOME to a toolkit no newer than the CUDA version that nvidia-smi shows. {HOW_TO_BUILD}"
+        )
+    if 0 < found < LEAST_CAPABILITY:
+        raise RuntimeError(f'The kernels need sm80 or later, but {place} is sm{found}. Use paddle.set_device("cpu").')
     if found and str(found) not in [target.rstrip("a") for target in built_targets()]:
         targets = ", ".join(f"sm{target}" for target in built_targets())
         raise RuntimeError(f"The kernels were built for {targets}, but {place} is sm{found}. {HOW_TO_BUILD}")
