@@ -29,7 +29,7 @@ def _rotation(num_bytes: int) -> int:
     return -(-400_000_000 // num_bytes)
 
 
-def _check_query(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+def check_query(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     """One query's error against float64 is at most twice that of plain bf16 attention."""
 
     def attend(dtype: torch.dtype) -> torch.Tensor:
@@ -85,7 +85,7 @@ def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) 
 
     def check(out: paddle.Tensor) -> None:
         for i in {0, len(lengths) // 3, len(lengths) - 1}:
-            _check_query(harness.as_torch(out)[i], harness.as_torch(queries[0])[i], *caches[0].read(i, lengths[i]))
+            check_query(harness.as_torch(out)[i], harness.as_torch(queries[0])[i], *caches[0].read(i, lengths[i]))
 
     calls = [functools.partial(call, q, cache) for q, cache in zip(queries, caches, strict=True)]
     return harness.measure(_repeated(calls, caches[0].num_bytes), check)
@@ -100,7 +100,7 @@ def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
     def check(outputs: tuple[paddle.Tensor, None]) -> None:
         out, q, k, v = map(harness.as_torch, (outputs[0], *sets[0]))
         for i, end in enumerate(torch.linspace(1, length, 16).long().tolist()):
-            _check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
+            check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
 
     calls = [functools.partial(ops.flash_attention, q, k, v, causal=True, backend=backend) for q, k, v in sets]
     # The longest case gets two calls a replay: with four, the power limit would lower the clock before the median.
@@ -120,7 +120,7 @@ def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) 
             token = int(starts[i + 1]) - 1
             pairs = torch.view_as_complex(harness.as_torch(qkv)[token, : HEADS * HEAD_DIM].float().view(HEADS, -1, 2))
             q = torch.view_as_real(pairs * torch.exp(1j * angles[0, lengths[i] - 1])).bfloat16()
-            _check_query(harness.as_torch(out)[token], q, *caches[0].read(i, lengths[i]))
+            check_query(harness.as_torch(out)[token], q, *caches[0].read(i, lengths[i]))
 
     calls = [
         functools.partial(layer.forward, qkv, *cache.kv, cache.table, *metadata, max_seqlen_q=max(new), **cache.scales)

@@ -87,13 +87,13 @@ def draw_routing(config: MoEConfig, tokens: int, skew: str = "uniform") -> tuple
     return merits.topk(config.top_k).indices, torch.rand(tokens, config.top_k, device="cuda").softmax(dim=1)
 
 
-def _round_rows(rows: torch.Tensor) -> torch.Tensor:
+def round_rows(rows: torch.Tensor) -> torch.Tensor:
     blocks = F.pad(rows, (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
     amax = blocks.abs().amax(dim=2, keepdim=True).clamp(min=1e-10)
     return ((blocks * 448 / amax).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(1)[:, : rows.shape[1]]
 
 
-def _dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+def dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
     if name == "fp8":
         expanded = scales[0].repeat_interleave(128, 0).repeat_interleave(128, 1)
         return codes.view(torch.float8_e4m3fn).float() * expanded[: codes.shape[0], : codes.shape[1]]
@@ -105,11 +105,11 @@ def _dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.
 
 def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor], name: str = "fp8") -> torch.Tensor:
     """The format's result for `x`, stacked on the float32 one."""
-    rounded, split = _round_rows if name == "fp8" else torch.clone, len(tensors) // 2
-    halves = (_dequantize(name, *half) for half in zip(*(tensor.chunk(2) for tensor in tensors[:split]), strict=True))
+    rounded, split = round_rows if name == "fp8" else torch.clone, len(tensors) // 2
+    halves = (dequantize(name, *half) for half in zip(*(tensor.chunk(2) for tensor in tensors[:split]), strict=True))
     gate, up = (torch.stack([rounded(x), x]) @ half.T for half in halves)
     hidden = (F.silu(gate[0].bfloat16().float()) * up[0].bfloat16().float()).bfloat16().float()
-    output = torch.stack([rounded(hidden), F.silu(gate[1]) * up[1]]) @ _dequantize(name, *tensors[split:]).T
+    output = torch.stack([rounded(hidden), F.silu(gate[1]) * up[1]]) @ dequantize(name, *tensors[split:]).T
     return torch.stack([output[0].bfloat16().float(), output[1]])
 
 
