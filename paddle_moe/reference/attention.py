@@ -23,7 +23,8 @@ def _range_below(count: Tensor) -> Tensor:
 def _take(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]` in float32. Paddle cannot index FP8 or, on a CPU, fp16; a view, if it has one, spares a copy."""
     if paddle.in_dynamic_mode() and values.is_contiguous() and len(index):
-        rows = values.flatten(1).view("int8").gather(index).view(values.dtype)
+        # Of the same width, since a view as another starts at the wrong byte of a slice.
+        rows = values.flatten(1).view(f"int{8 * values.element_size()}").gather(index).view(values.dtype)
         return rows.astype("float32").reshape([len(index), *values.shape[1:]])
     return values.astype("float32").index_select(index)
 

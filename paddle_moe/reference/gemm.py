@@ -46,10 +46,10 @@ def fp8_gemm(
     out: paddle.Tensor,
     expected_rows: int,
     portable: bool,
-) -> None:
-    """Fills `out`, but for rows that have no group."""
+) -> paddle.Tensor:
+    """Fills and returns `out`, but for rows that have no group."""
     if 0 in out.shape:
-        return
+        return out
     depth = a.shape[-1]
     b = b if isinstance(b, paddle.Tensor) else b.astype("float32")  # A static graph cannot slice FP8.
     rows = dequantize_rows(a, a_scale[..., : length_of(a, a.ndim - 2), :])
@@ -75,6 +75,7 @@ def fp8_gemm(
         out.copy_(result, True)
     else:
         paddle.assign(result, out)
+    return out
 
 
 def fp8_linear(

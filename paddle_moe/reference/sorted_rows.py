@@ -141,7 +141,8 @@ def quantize_fp4(
         codes, scales = nvfp4.quantize_rows(values, _take(global_scales, experts))
         busy = min(count, num_experts) if isinstance(count, int) else paddle.clip(count, max=num_experts)
         capacity = (count + (SWIZZLE_ROWS - 1) * (busy + 1)) // SWIZZLE_ROWS * SWIZZLE_ROWS
-        targets = _where(experts < num_experts, _scale_rows(experts, offsets, scale_offsets), 0)
+        targets = _scale_rows(experts, offsets, scale_offsets)
+        targets = _where((experts < num_experts) & (targets >= 0) & (targets < capacity), targets, 0)
         linear = paddle.zeros([capacity, blocks], "float32", device=place_of(rows))
         linear = paddle.index_add(linear, targets, 0, scales.astype("float32"))
     linear = paddle.concat([linear, *[paddle.zeros_like(linear[:, :1])] * (-blocks % 4)], axis=1)
