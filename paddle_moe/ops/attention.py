@@ -157,6 +157,8 @@ def _check_rotary_pair(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> int
         return 0
     shape = check_tensor("rotary_cos", cos, (paddle.float32, q.dtype), ["positions", "rotary_dim / 2"], q)
     check_tensor("rotary_sin", sin, [getattr(cos, "dtype", None)], shape, q)
+    if shape[0] == 0:
+        raise ValueError(f"rotary_cos must list some positions, not have shape {list(shape)}")
     check_int("the width of rotary_cos", shape[1], 8, q.shape[-1] // 2, multiple_of=8)
     return 2 * shape[1]
 
@@ -285,6 +287,8 @@ def cache_kv_with_rope(
         cache = core.KvCache(caches_k, caches_v, block_tables, k_scale, v_scale, layout)
         cache.check(("caches_k", "caches_v"), qkv, ["blocks"], kv_head_num, head_dim)
         cache.check_table("block_tables", "slots")
+        if tokens > 0 and cache.table is not None and cache.table.shape[0] == 0:
+            raise ValueError("block_tables must have a row for each slot, but has none")
         check_choice("block_size", block_size, [cache.block_size])
     q, k, v = core.rope_and_cache(
         *((qkv, None, None), cache, seqlens_q, (q_head_num, kv_head_num, head_dim), backend),

@@ -60,6 +60,8 @@ def check_rotary_embs(rotary_embs: Tensor, rotary_dim: int, neox: bool, beside: 
     width = rotary_dim if neox and shape[-1:] == [rotary_dim] else rotary_dim // 2
     slots = ["slots"] if len(shape) == 6 else []
     check_tensor("rotary_embs", rotary_embs, [rotary_embs.dtype], [*slots, 2, 1, "positions", 1, width])
+    if 0 in shape:
+        raise ValueError(f"rotary_embs must list some positions, not have shape {list(shape)}")
 
 
 class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
