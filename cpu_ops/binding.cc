@@ -47,13 +47,14 @@ PyObject* Linear(PyObject*, PyObject* arguments) {
 
 PyObject* Experts(PyObject*, PyObject* arguments) {
   ExpertsParams p;
-  int most_lanes;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLO&O&O&fO&ii", ReadAddress, &p.tokens, ReadAddress, &p.ids, ReadAddress,
+  int exact, most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLO&O&O&pfO&ii", ReadAddress, &p.tokens, ReadAddress, &p.ids, ReadAddress,
                         &p.weights, &p.num_tokens, &p.slots, &p.num_experts, ReadMatrices, &p.gate_up, ReadMatrices,
-                        &p.down, ReadAddress, &p.activation_scales, &p.swiglu_limit, ReadAddress, &p.total, &p.threads,
-                        &most_lanes)) {
+                        &p.down, ReadAddress, &p.activation_scales, &exact, &p.swiglu_limit, ReadAddress, &p.total,
+                        &p.threads, &most_lanes)) {
     return nullptr;
   }
+  p.exact = exact;
   return RunWithoutGil(ChooseKernels(most_lanes).experts, p);
 }
 

@@ -4,6 +4,14 @@
 // Rows that are multiplied at once. This bounds the scratch memory, and decoding again for more costs about 1%.
 constexpr int64_t kBatchRows = 384;
 
+inline void TakeRow(const float* from, int64_t width, bool exact, Encoding encoding, const float* scale, float* to) {
+  if (exact) {
+    std::copy_n(from, width, to);
+  } else {
+    RoundRow(from, width, encoding, scale, to);
+  }
+}
+
 inline void Linear(const LinearParams& params) {
   const int64_t depth = params.weights.depth, columns = params.weights.rows;
   const int64_t capacity = std::min(kBatchRows, params.num_tokens);
@@ -12,12 +20,8 @@ inline void Linear(const LinearParams& params) {
   for (int64_t first = 0; first < params.num_tokens; first += capacity) {
     rows.resize(std::min(capacity, params.num_tokens - first));
     for (size_t row = 0; row < rows.size(); ++row) {
-      const float* token = params.tokens + (first + row) * depth;
-      if (params.exact) {
-        std::copy_n(token, depth, inputs[row]);
-      } else {
-        RoundRow(token, depth, params.weights.encoding, nullptr, inputs[row]);
-      }
+      TakeRow(params.tokens + (first + row) * depth, depth, params.exact, params.weights.encoding, nullptr,
+              inputs[row]);
       rows[row] = inputs[row];
     }
     Multiply(rows, params.weights, 0, results, params.threads);
@@ -41,7 +45,7 @@ inline void Experts(const ExpertsParams& params) {
   const Rows inputs(params.num_tokens, hidden), gate(capacity, width), up(capacity, width), down(capacity, hidden);
 #pragma omp parallel for num_threads(params.threads)
   for (int64_t token = 0; token < params.num_tokens; ++token) {
-    RoundRow(params.tokens + token * hidden, hidden, encoding, token_scale, inputs[token]);
+    TakeRow(params.tokens + token * hidden, hidden, params.exact, encoding, token_scale, inputs[token]);
   }
 
   std::vector<const float*> rows;

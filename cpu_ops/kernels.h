@@ -36,6 +36,7 @@ struct ExpertsParams {
   Matrices gate_up;  // two for each expert
   Matrices down;
   const float* activation_scales;  // [2] if activations are rounded to NVFP4, else null
+  bool exact;                      // whether the tokens are already rounded
   float swiglu_limit;
   float* total;  // [num_tokens, hidden]
   int threads;

@@ -23,7 +23,7 @@ from moe_cases import (
     tokens,
 )
 
-from paddle_moe import FP8Linear, FusedMoE, MoEConfig
+from paddle_moe import FP8Linear, FusedMoE, MoEConfig, ops
 from paddle_moe.backends import cpu
 from paddle_moe.formats import FORMATS
 from paddle_moe.reference import fp8_weights
@@ -175,3 +175,58 @@ def test_backward_raises():
     x.stop_gradient = False
     with pytest.raises((RuntimeError, OSError), match="no gradients"):
         both(ERNIE)[0](x).sum().backward()
+
+
+def assert_an_op_uses_the_kernels(monkeypatch, call, tolerance):
+    products, linear = [], cpu._linear
+    monkeypatch.setattr(cpu, "_linear", lambda *args, **options: products.append(1) or linear(*args, **options))
+    ours, count = array(call()), len(products)
+    monkeypatch.setattr(cpu, "is_built", lambda: False)
+    theirs = array(call())
+    assert 0 < count == len(products) and theirs.any()
+    assert relative_error(ours, theirs, axis=-1).max() < tolerance
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_fp8_products(monkeypatch, grouped):
+    a = ops.per_token_quant(tokens(RAGGED, 256), 128)
+    codes, scales = fp8_weights.quantize(paddle.randn([3, 136, 400]))
+    b = codes.mT.contiguous().view("float8_e4m3fn").mT, scales.mT.contiguous().mT
+
+    def call():
+        out = paddle.zeros([256, 136], "bfloat16")
+        if grouped:
+            groups = paddle.to_tensor([2] * 100 + [-1] * 28 + [1] * 128, "int32")
+            ops.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
+        else:
+            ops.deep_gemm.fp8_gemm_nt(a, [part[1] for part in b], out)
+        return out
+
+    assert_an_op_uses_the_kernels(monkeypatch, call, 2**-9)
+
+
+def test_nvfp4_products(monkeypatch):
+    def weights(rows, depth):
+        parts = [ops.scaled_fp4_quant(paddle.randn([rows, depth]).astype("bfloat16"), scales[0]) for _ in range(20)]
+        codes, block_scales = (paddle.stack([part[at].view("uint8") for part in parts]) for at in (0, 1))
+        return scales, codes, block_scales, depth**-0.5 / scales**2
+
+    scales, (ids, chosen) = paddle.full([20], 300.0), random_routing(RAGGED, 9)
+    arguments = tokens(RAGGED, 9), *weights(416, 400), *weights(400, 208), chosen, ids
+    assert_an_op_uses_the_kernels(monkeypatch, lambda: ops.cutlass_moe_fp4(*arguments), 0.06)
+
+
+def test_int8_products(monkeypatch):
+    state = both(RAGGED, "int8")[1].state_dict()
+    gate_up, gate_up_scales, down, down_scales = (state[name] for name in FORMATS["int8"].names)
+    weights = gate_up, down, None, gate_up_scales.astype("bfloat16"), down_scales.astype("bfloat16")
+    x, ends = tokens(RAGGED, 40), paddle.arange(2, 41, 2)
+    assert_an_op_uses_the_kernels(monkeypatch, lambda: ops.moe_expert_ffn(x, ends, *weights), 2**-8)
+
+
+def test_rows_that_come_quantised_are_not_rounded_again():
+    codes, scales = ops.per_token_quant(tokens(ERNIE, 16), 128)
+    rows, routing = (codes, scales * 1.1), random_routing(ERNIE, 16)  # No power of two, as the format's own would be.
+    assert_matches(*(array(layer.deepep_normal(rows, *routing)) for layer in both(ERNIE, "fp8_ue8m0")))
+    groups, counts = [part.reshape([8, 2, -1]) for part in rows], paddle.full([8], 2, "int32")
+    assert_matches(*(array(layer.deepep_low_latency(groups, counts)) for layer in both(ERNIE, "fp8_ue8m0")))

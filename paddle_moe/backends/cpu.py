@@ -15,7 +15,7 @@ from paddle_moe.backends.kernels import swiglu_cap
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import call_reference
 from paddle_moe.formats import Encoding, Experts, WeightFormat
-from paddle_moe.reference import gemm, moe
+from paddle_moe.reference import gemm, moe, sorted_rows
 from paddle_moe.router import Router
 
 MOST_LANES = 16  # floats in a vector; the kernels take the widest that the CPU has up to this
@@ -25,6 +25,7 @@ _MODULE = "paddle_moe._cpu"
 buffer_names, unpack = reference.buffer_names, reference.unpack
 
 
+@functools.cache
 def is_built() -> bool:
     return importlib.util.find_spec(_MODULE) is not None
 
@@ -62,6 +63,7 @@ def _add_experts(
     weight_format: WeightFormat,
     stored: Experts,
     activation_scales: paddle.Tensor | None,
+    exact: bool = False,
 ) -> None:
     if not len(tokens):
         return
@@ -72,7 +74,7 @@ def _add_experts(
         _matrices(weight_format.encoding, width, hidden, stored[:half]),
         _matrices(weight_format.encoding, hidden, width, stored[half:]),
         0 if activation_scales is None else activation_scales.data_ptr(),
-        *(swiglu_cap(config), total.data_ptr(), _threads(), MOST_LANES),
+        *(exact, swiglu_cap(config), total.data_ptr(), _threads(), MOST_LANES),
     )
 
 
@@ -119,6 +121,19 @@ def experts(
     return moe.shaped_like(total, x).astype(x.dtype)
 
 
+def experts_on_rounded(
+    inputs: paddle.Tensor,
+    ids: paddle.Tensor,
+    weights: paddle.Tensor,
+    config: MoEConfig,
+    weight_format: WeightFormat,
+    routed: Experts,
+) -> paddle.Tensor:
+    total = paddle.zeros(inputs.shape, "float32")
+    _add_experts(total, inputs.contiguous(), ids, weights, config, weight_format, routed, None, exact=True)
+    return total
+
+
 @_instead_of(moe.forward)
 def forward(
     x: paddle.Tensor,
@@ -145,3 +160,27 @@ def fp8_linear(
     tensors = weight.contiguous(), weight_scale.contiguous()
     result = _linear(_token_rows(x), _matrices(Encoding.FP8, weight.shape[0], weight.shape[1], tensors), exact=False)
     return moe.shaped_like(result if bias is None else result + bias, x).astype(x.dtype)
+
+
+def _product(encoding: Encoding, rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    tensors = [codes, scales, paddle.ones([1], "float32")]
+    if encoding == Encoding.INT8:
+        tensors[1] = scales.astype("float32")
+    tensors = [tensor.contiguous() for tensor in tensors]
+    return _linear(rows.contiguous(), _matrices(encoding, len(codes), rows.shape[1], tensors), exact=True)
+
+
+def _with_our_product(op: Callable[..., Any], encoding: Encoding) -> Callable[..., Any]:
+    """The reference of an op that has no `backend`, with its products on the kernels wherever they can run."""
+
+    def call(first: paddle.Tensor, *args: Any) -> Any:
+        if isinstance(first, paddle.Tensor) and first.place.is_cpu_place() and is_built():
+            return op(first, *args, product=functools.partial(_product, encoding))
+        return op(first, *args)
+
+    return call
+
+
+fp8_gemm = _with_our_product(gemm.fp8_gemm, Encoding.FP8)
+fp4_group_mm = _with_our_product(sorted_rows.fp4_group_mm, Encoding.NVFP4)
+int8_experts = _with_our_product(sorted_rows.int8_experts, Encoding.INT8)

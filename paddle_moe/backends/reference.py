@@ -10,6 +10,7 @@ from paddle_moe.reference import moe
 route = functools.partial(call_reference, moe.route)
 experts = functools.partial(call_reference, moe.experts)
 forward = functools.partial(call_reference, moe.forward)
+experts_on_rounded = moe.experts_on_rounded
 
 
 def buffer_names(weight_format: WeightFormat) -> tuple[str, ...]:

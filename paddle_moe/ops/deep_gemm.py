@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_moe import dispatch, extension
-from paddle_moe.backends import choose_backend
+from paddle_moe.backends import choose_backend, cpu
 from paddle_moe.checks import FP8, MAX_PAIRS, SCALE_TYPES, check_choice, check_codes_and_scales, check_int, check_tensor
-from paddle_moe.reference import gemm
 from paddle_moe.reference.fp8 import num_blocks
 
 Operand = Sequence[paddle.Tensor]
@@ -54,7 +53,7 @@ def _run(
     if addend is not None:
         check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
     options = expected_rows, choose_backend("auto", extension.capability(a_codes)) == "portable"
-    dispatch.run("fp8_gemm", gemm.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
+    dispatch.run("fp8_gemm", cpu.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
 
 
 def _check_recipe(recipe: Sequence[int] | None) -> None:

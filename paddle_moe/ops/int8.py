@@ -8,6 +8,7 @@ import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
+from paddle_moe.backends import cpu
 from paddle_moe.checks import HALF_TYPES, INDEX_TYPES, MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE
 from paddle_moe.ops.nvfp4 import check_pairs
@@ -126,7 +127,7 @@ def moe_expert_ffn(
     if up_gate_proj_bias is not None:
         check_tensor("up_gate_proj_bias", up_gate_proj_bias, _BF16, (experts, 2 * width), rows)
     weights = up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale
-    return dispatch.run("int8_experts", reference.int8_experts, rows, tokens_expert_prefix_sum, *weights)
+    return dispatch.run("int8_experts", cpu.int8_experts, rows, tokens_expert_prefix_sum, *weights)
 
 
 @unified

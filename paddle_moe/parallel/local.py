@@ -66,6 +66,7 @@ class LocalExperts(NamedTuple):
     def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], kernel_options: tuple[Any, ...]) -> paddle.Tensor:
         config = self.shard.routed_config
         if self.backend in ("reference", "cpu"):
-            return self.run(name, *inputs, self.routed, config, self.weight_format)
+            on_rounded = BACKENDS[self.backend].experts_on_rounded
+            return self.run(name, *inputs, self.routed, config, self.weight_format, on_rounded)
         limit = swiglu_cap(config)
         return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), limit, *kernel_options)

@@ -5,7 +5,7 @@ import math
 import paddle
 import paddle.nn.functional as F
 
-from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, num_blocks, to_fp8, ue8m0_scales
+from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, num_blocks, split_blocks, to_fp8, ue8m0_scales
 from paddle_moe.reference.tensors import look_up
 
 _LEAST_AMAX = 1e-4
@@ -57,6 +57,13 @@ def code_values(codes: paddle.Tensor) -> paddle.Tensor:
 
 
 def dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
-    _, rows, depth = codes.shape
+    count, rows, depth = codes.shape
     values = code_values(codes) if codes.dtype == paddle.uint8 else codes
-    return _from_blocks(_as_blocks(values) * scales.unsqueeze([2, 4]), rows, depth)
+    # Paddle broadcasts quickly only along the last axis.
+    row_scales = scales.unsqueeze(2).tile([1, 1, BLOCK, 1]).flatten(1, 2)[:, :rows].reshape([count * rows, -1, 1])
+    return (split_blocks(values.flatten(0, 1)) * row_scales).reshape([count, rows, -1])[:, :, :depth]
+
+
+def product(rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    """Float32 rows times one transposed matrix."""
+    return paddle.matmul(rows, dequantize(codes.unsqueeze(0), scales.unsqueeze(0))[0], transpose_y=True)

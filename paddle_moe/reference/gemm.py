@@ -8,7 +8,7 @@ from paddle_moe.formats import FORMATS
 from paddle_moe.reference import fp8_weights
 from paddle_moe.reference.fp8 import BLOCK, num_blocks, split_blocks
 from paddle_moe.reference.moe import shaped_like, token_rows
-from paddle_moe.reference.tensors import indices_along, length_of, place_of
+from paddle_moe.reference.tensors import Product, indices_along, length_of, place_of, put_rows
 
 _UE8M0_VALUES = [0.0] + [2.0**exponent for exponent in range(-126, 128)] + [math.inf]
 
@@ -46,6 +46,7 @@ def fp8_gemm(
     out: paddle.Tensor,
     expected_rows: int,
     portable: bool,
+    product: Product = fp8_weights.product,
 ) -> paddle.Tensor:
     """Fills and returns `out`, but for rows that have no group."""
     if 0 in out.shape:
@@ -57,19 +58,14 @@ def fp8_gemm(
         b_scale if b_scale.dtype == paddle.float32 else b_scale[..., ::BLOCK, :], num_blocks(depth)
     )
     if groups is None:
-        result = paddle.matmul(
-            rows, fp8_weights.dequantize(b.unsqueeze(0), weight_scales.unsqueeze(0))[0], transpose_y=True
-        )
+        result = product(rows, b, weight_scales)
         result = result if addend is None else result + addend.astype("float32")
     else:
         result, row_groups = out.astype("float32").flatten(0, -2), groups_of_rows(a, groups)
         for group in range(b.shape[0]):
             chosen = paddle.nonzero(row_groups == group).flatten()
             if chosen.shape[0] != 0:
-                weights = fp8_weights.dequantize(b[group : group + 1], weight_scales[group : group + 1])[0]
-                result = paddle.scatter(
-                    result, chosen, paddle.matmul(paddle.gather(rows, chosen), weights, transpose_y=True)
-                )
+                result = put_rows(result, chosen, product(paddle.gather(rows, chosen), b[group], weight_scales[group]))
     result = result.reshape(paddle.shape(out) if -1 in out.shape else out.shape).astype(out.dtype)
     if isinstance(out, paddle.Tensor):
         out.copy_(result, True)
@@ -81,8 +77,5 @@ def fp8_gemm(
 def fp8_linear(
     x: paddle.Tensor, weight: paddle.Tensor, weight_scale: paddle.Tensor, bias: paddle.Tensor | None
 ) -> paddle.Tensor:
-    rows = FORMATS["fp8"].round_activations(token_rows(x))
-    result = paddle.matmul(
-        rows, fp8_weights.dequantize(weight.unsqueeze(0), weight_scale.unsqueeze(0))[0], transpose_y=True
-    )
+    result = fp8_weights.product(FORMATS["fp8"].round_activations(token_rows(x)), weight, weight_scale)
     return shaped_like(result if bias is None else result + bias, x).astype(x.dtype)

@@ -16,3 +16,8 @@ def quantize_weights(weights: paddle.Tensor) -> list[paddle.Tensor]:
         scales.append(amax / paddle.full_like(amax, INT8_MAX))
         codes.append(((values / scales[-1].unsqueeze(2) + _WHOLE) - _WHOLE).astype("int8"))
     return [paddle.concat(codes), paddle.concat(scales)]
+
+
+def product(rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    """Float32 rows times one transposed matrix."""
+    return paddle.matmul(rows, codes.astype("float32"), transpose_y=True) * scales.astype("float32")

@@ -76,6 +76,20 @@ def routed_sum(
     return paddle.index_add(total, paddle.concat(tokens), 0, paddle.concat(terms)) if terms else total
 
 
+def experts_on_rounded(
+    inputs: paddle.Tensor,
+    ids: paddle.Tensor,
+    weights: paddle.Tensor,
+    config: MoEConfig,
+    weight_format: WeightFormat,
+    routed: Experts,
+    hidden_scale: paddle.Tensor | None = None,
+) -> paddle.Tensor:
+    """The float32 sums for rows that are already what the first product sees."""
+    expert = functools.partial(apply_expert, config, weight_format, hidden_scale, routed)
+    return routed_sum(inputs, ids, weights, config.num_experts, expert)
+
+
 def unquantized(
     x: paddle.Tensor,
     topk_ids: paddle.Tensor,
@@ -109,8 +123,8 @@ def experts(
 ) -> paddle.Tensor:
     token_scale, hidden_scale = _each_scale(activation_scales)
     inputs = weight_format.round_activations(token_rows(x), token_scale)
-    expert = functools.partial(apply_expert, config, weight_format, hidden_scale, routed)
-    return shaped_like(routed_sum(inputs, topk_ids, topk_weights, config.num_experts, expert), x).astype(x.dtype)
+    total = experts_on_rounded(inputs, topk_ids, topk_weights, config, weight_format, routed, hidden_scale)
+    return shaped_like(total, x).astype(x.dtype)
 
 
 def forward(
@@ -124,8 +138,7 @@ def forward(
 ) -> paddle.Tensor:
     tokens, (token_scale, hidden_scale) = token_rows(x), _each_scale(activation_scales)
     inputs = weight_format.round_activations(tokens, token_scale)
-    expert = functools.partial(apply_expert, config, weight_format, hidden_scale, routed)
-    total = routed_sum(inputs, *_choose(tokens, config, router), config.num_experts, expert)
+    total = experts_on_rounded(inputs, *_choose(tokens, config, router), config, weight_format, routed, hidden_scale)
     if shared is not None:
         total = total + apply_expert(config, weight_format, hidden_scale, shared, inputs, 0)
     return shaped_like(total, x).astype(x.dtype)

@@ -61,6 +61,12 @@ def dequantize_rows(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tenso
     return (values * scales.unsqueeze(2)).flatten(1)
 
 
+def product(rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+    """Float32 rows times one transposed matrix, without its global scale. The block scales are uint8 or float32."""
+    scales = code_values(scales) if scales.dtype == paddle.uint8 else scales
+    return paddle.matmul(rows, dequantize_rows(codes, scales), transpose_y=True)
+
+
 def round_rows(rows: paddle.Tensor, multiplier: paddle.Tensor) -> paddle.Tensor:
     """Float32 rows after a trip through NVFP4 with the global scale 1 / `multiplier`."""
     blocks, multiplier = _blocks(rows), multiplier.clip(min=LEAST_MULTIPLIER)

@@ -1,6 +1,6 @@
 """The steps of expert parallelism. They are eager only."""
 
-import functools
+from collections.abc import Callable
 
 import paddle
 
@@ -10,7 +10,7 @@ from paddle_moe.parallel.messages import MessageLayout, Payload
 from paddle_moe.parallel.shard import deal
 from paddle_moe.reference import fp8
 from paddle_moe.reference.gemm import dequantize_rows, groups_of_rows
-from paddle_moe.reference.moe import apply_expert, routed_sum, token_rows
+from paddle_moe.reference.moe import token_rows
 
 
 def _payload_bytes(x: paddle.Tensor, payload: Payload) -> list[paddle.Tensor]:
@@ -81,12 +81,12 @@ def quantized_experts(
     routed: Experts,
     config: MoEConfig,
     weight_format: WeightFormat,
+    experts_on_rounded: Callable[..., paddle.Tensor],
 ) -> paddle.Tensor:
     if 0 in codes.shape:
         return paddle.empty([0, config.hidden_size], "bfloat16", device=codes.place)
     inputs = dequantize_rows(codes.contiguous(), scales)[:, : config.hidden_size]
-    expert = functools.partial(apply_expert, config, weight_format, None, routed)
-    return routed_sum(inputs, ids, weights, config.num_experts, expert).astype("bfloat16")
+    return experts_on_rounded(inputs, ids, weights, config, weight_format, routed).astype("bfloat16")
 
 
 def masked_experts(
@@ -96,7 +96,9 @@ def masked_experts(
     routed: Experts,
     config: MoEConfig,
     weight_format: WeightFormat,
+    experts_on_rounded: Callable[..., paddle.Tensor],
 ) -> paddle.Tensor:
     ids = groups_of_rows(codes, counts).unsqueeze(1)
-    rows = quantized_experts(codes, scales, ids, paddle.ones_like(ids, "float32"), routed, config, weight_format)
+    weights = paddle.ones_like(ids, "float32")
+    rows = quantized_experts(codes, scales, ids, weights, routed, config, weight_format, experts_on_rounded)
     return rows.reshape(codes.shape)

@@ -12,8 +12,16 @@ def _matches(ids: paddle.Tensor, num_experts: int) -> paddle.Tensor:
     return (ids.unsqueeze(2) == paddle.arange(num_experts, dtype="int64", device=place_of(ids))).astype("int64")
 
 
+def _count_ids(ids: paddle.Tensor, num_experts: int) -> paddle.Tensor:
+    """How often each expert is named, as int64."""
+    ids = append_zero_rows(ids.flatten() + 1, 1)  # Never empty, and bin 0 takes those that name none.
+    bins = paddle.where((ids > 0) & (ids <= num_experts), ids, paddle.zeros_like(ids))
+    counts = paddle.zeros([num_experts + 1], "int64", device=place_of(ids))
+    return paddle.index_add(counts, bins, 0, paddle.ones_like(bins))[1:]
+
+
 def count_tokens(ids: paddle.Tensor, num_experts: int, with_padded_ends: bool) -> paddle.Tensor:
-    counts = _matches(ids, num_experts).sum(axis=[0, 1])
+    counts = _count_ids(ids, num_experts)
     padded = (counts + (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
     return paddle.stack([counts, padded, padded.cumsum()] if with_padded_ends else [counts, padded]).astype("int32")
 

@@ -29,6 +29,12 @@ def _limits_row(top_k: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
     return (top_k > 0) & (top_k < paddle.shape(weights)[1].astype("int64"))
 
 
+def _descending(weights: paddle.Tensor, needed: paddle.Tensor) -> paddle.Tensor:
+    """Each row's largest weights, at least `needed` of them: far quicker than sorting them all."""
+    vocab = paddle.shape(weights)[1].astype("int64")
+    return paddle.topk(weights, paddle.minimum(needed.max().clip(min=2), vocab).astype("int32"))[0]
+
+
 def _keep_top_k(weights: paddle.Tensor, descending: paddle.Tensor, top_k: paddle.Tensor) -> paddle.Tensor:
     limited = _limits_row(top_k, weights)
     floor = descending.take_along_axis(_keep(top_k - 1, limited), axis=1, broadcast=False)
@@ -43,8 +49,11 @@ def _draw_order(rows: paddle.Tensor) -> paddle.Tensor:
 
 
 def _find_entries(weights: paddle.Tensor, order: paddle.Tensor, uniforms: paddle.Tensor) -> paddle.Tensor:
-    """For each uniform, the entry at which the row's running sum passes that share of its total; 0 without any."""
-    running = weights.index_select(order, axis=1).cumsum(axis=1)
+    """For each uniform, the entry at which the row's running sum passes that share of its total; 0 without any.
+
+    The weights' columns are in `order`.
+    """
+    running = weights.cumsum(axis=1)
     total = running[:, -1:]
     places = _keep(paddle.searchsorted(running, uniforms * total, right=True), (total > 0).expand_as(uniforms))
     return order.index_select(places.flatten()).reshape(paddle.shape(places))
@@ -105,7 +114,12 @@ def sample(
     weights = _keep(weights, ~greedy.expand_as(weights))  # Keeps infinities out of the search.
     mass = weights.sum(axis=1, keepdim=True)
 
-    descending = weights.sort(axis=1, descending=True)
+    # Those below this share of the mean hold less than half of what top-p leaves out.
+    least = (1 - top_p.astype("float64")) / 2 * weights.mean(axis=1, keepdim=True)
+    needed = _keep((weights > least).astype("int32").sum(axis=1, keepdim=True), top_p < 1).astype("int64")
+    if top_k is not None:
+        needed = paddle.where(_limits_row(_column(top_k), weights), _column(top_k), needed)
+    descending = _descending(weights, needed)
     if top_k is not None:
         weights = _keep_top_k(weights, descending, _column(top_k))
         if top_k_first:
@@ -116,8 +130,9 @@ def sample(
 
     # The first candidate that lies in the nucleus wins; if none does, the draw is from the nucleus itself.
     uniforms, order = _row_uniforms(rows, seed, seeds, offsets), _draw_order(rows)
-    ids = _find_entries(_keep(weights, weights >= floor), order, uniforms[:, CANDIDATES:])
-    candidates = _find_entries(weights, order, uniforms[:, :CANDIDATES])
+    walked = paddle.gather(weights, order, axis=1)
+    ids = _find_entries(_keep(walked, walked >= floor), order, uniforms[:, CANDIDATES:])
+    candidates = _find_entries(walked, order, uniforms[:, :CANDIDATES])
     accepted = weights.take_along_axis(candidates, axis=1, broadcast=False) >= floor
     accepted = accepted & (top_p >= LEAST_TOP_P_FOR_CANDIDATES) & (top_p < 1)
     for i in reversed(range(CANDIDATES)):
@@ -129,9 +144,10 @@ def top_k_renorm_probs(probs: paddle.Tensor, top_k: paddle.Tensor) -> paddle.Ten
     if probs.shape[0] == 0:
         return paddle.empty_like(probs)
     weights = _positive(probs).astype("float64")
-    kept = _keep_top_k(weights, weights.sort(axis=1, descending=True), _column(top_k))
+    top_k = _column(top_k)
+    kept = _keep_top_k(weights, _descending(weights, _keep(top_k, _limits_row(top_k, probs))), top_k)
     renormalized = _keep(kept / kept.sum(axis=1, keepdim=True), kept > 0).astype("float32")
-    return paddle.where(_limits_row(_column(top_k), probs).expand_as(probs), renormalized, probs)
+    return paddle.where(_limits_row(top_k, probs).expand_as(probs), renormalized, probs)
 
 
 def min_p_sampling(probs: paddle.Tensor, min_p: paddle.Tensor) -> paddle.Tensor:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import paddle
 
-from paddle_moe.reference import nvfp4
+from paddle_moe.reference import int8, nvfp4
 from paddle_moe.reference.fp8 import round_to, swiglu, to_fp8
 from paddle_moe.reference.fp8_weights import code_values
-from paddle_moe.reference.tensors import append_zero_rows, indices_along, length_of, place_of
+from paddle_moe.reference.tensors import Product, append_zero_rows, indices_along, length_of, place_of, put_rows
 
 SWIZZLE_ROWS = 128
 
@@ -107,13 +107,21 @@ def _swizzle(scales: paddle.Tensor) -> paddle.Tensor:
     )
 
 
+def _movable(scales: paddle.Tensor) -> paddle.Tensor:
+    """E4m3 scales as bytes, or in a static graph, which has no views, as float32."""
+    if isinstance(scales, paddle.Tensor) and scales.size:
+        return scales.contiguous().view("uint8")
+    return _scale_values(scales)
+
+
+def _scale_values(scales: paddle.Tensor) -> paddle.Tensor:
+    return code_values(scales) if scales.dtype == paddle.uint8 else scales.astype("float32")
+
+
 def _unswizzle(scales: paddle.Tensor) -> paddle.Tensor:
-    """From e4m3, or its bytes, to float32."""
-    values = code_values(scales) if scales.dtype == paddle.uint8 else scales.astype("float32")
-    values = values.flatten(0, -2)
-    rows, columns = length_of(values, 0), values.shape[1]
+    rows, columns = length_of(scales, 0), scales.shape[1]
     return (
-        values.reshape([rows // SWIZZLE_ROWS, columns // 4, 32, 4, 4])
+        scales.reshape([rows // SWIZZLE_ROWS, columns // 4, 32, 4, 4])
         .transpose([0, 3, 2, 1, 4])
         .reshape([rows, columns])
     )
@@ -160,7 +168,7 @@ def _by_expert(
     for expert in range(num_experts):
         chosen = paddle.nonzero(experts == expert).flatten()
         if chosen.shape[0] != 0:
-            output = paddle.index_add(output, chosen, 0, function(paddle.gather(rows, chosen), expert))
+            output = put_rows(output, chosen, function(paddle.gather(rows, chosen), expert))
     return output
 
 
@@ -173,20 +181,20 @@ def fp4_group_mm(
     offsets: paddle.Tensor,
     scale_offsets: paddle.Tensor,
     fp16: bool,
+    product: Product = nvfp4.product,
 ) -> paddle.Tensor:
     (num_experts, columns, _), blocks = b.shape, 2 * a.shape[1] // nvfp4.BLOCK
     experts = _experts_of(a, offsets) - 1
     scale_rows = _scale_rows(experts, offsets[:num_experts], scale_offsets[:num_experts])
-    rows = nvfp4.dequantize_rows(a, _take(_unswizzle(a_scales), scale_rows)[:, :blocks])
-    weight_scales = _unswizzle(b_scales).reshape(b_scales.shape)
+    rows = nvfp4.dequantize_rows(a, _take(_unswizzle(_scale_values(a_scales)), scale_rows)[:, :blocks])
+    weight_scales = _movable(b_scales)
     alphas = alphas.reshape([num_experts, -1])
     alphas = paddle.repeat_interleave(alphas, columns // alphas.shape[1], axis=1)
 
-    def product(inputs: paddle.Tensor, expert: int) -> paddle.Tensor:
-        weights = nvfp4.dequantize_rows(b[expert], weight_scales[expert, :columns, :blocks])
-        return paddle.matmul(inputs, weights, transpose_y=True) * alphas[expert]
+    def multiply(inputs: paddle.Tensor, expert: int) -> paddle.Tensor:
+        return product(inputs, b[expert], _unswizzle(weight_scales[expert])[:columns, :blocks]) * alphas[expert]
 
-    return _by_expert(rows, experts, num_experts, columns, product).astype("float16" if fp16 else "bfloat16")
+    return _by_expert(rows, experts, num_experts, columns, multiply).astype("float16" if fp16 else "bfloat16")
 
 
 def int8_experts(
@@ -197,10 +205,8 @@ def int8_experts(
     bias: paddle.Tensor | None,
     gate_up_scales: paddle.Tensor,
     down_scales: paddle.Tensor,
+    product: Product = int8.product,
 ) -> paddle.Tensor:
-    def product(inputs: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
-        return paddle.matmul(inputs, codes.astype("float32"), transpose_y=True) * scales.astype("float32")
-
     def ffn(inputs: paddle.Tensor, expert: int) -> paddle.Tensor:
         both = product(inputs, gate_up[expert], gate_up_scales[expert])
         both = round_to(both if bias is None else both + bias[expert].astype("float32"), rows.dtype)
