@@ -1,0 +1,142 @@
+"""Time every public op and layer on one CPU core, and write docs/benchmarks/cpu.json and the tables of cpu.md."""
+
+import argparse
+import json
+import logging
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before the libraries load
+
+import numpy as np
+import paddle
+from cpu_benchmarks import layers, operators
+from cpu_benchmarks.work import Work, normal
+from report import RESULTS, table
+
+from paddle_moe import FP8Linear
+from paddle_moe.backends import cpu
+
+ROWS, PAGE = RESULTS / "cpu.json", RESULTS / "cpu.md"
+SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+CACHE_SWEEP_BYTES = 256 << 20
+
+Rows = dict[str, dict[str, Any]]
+
+
+class Stopwatch:
+    """Counts the process's CPU time, which other programs disturb less than the clock's."""
+
+    def __init__(self) -> None:
+        self.sweep = np.ones(CACHE_SWEEP_BYTES // 4, np.float32)
+
+    def median_us(self, call: Callable[[], Any]) -> float:
+        call()
+        laps: list[float] = []
+        while len(laps) < 3 or (len(laps) < 15 and sum(laps) < 0.3):
+            self.sweep.max()
+            start = time.process_time()
+            call()
+            laps.append(time.process_time() - start)
+        return statistics.median(laps) * 1e6
+
+
+def measure_machine(stopwatch: Stopwatch) -> dict[str, Any]:
+    size = 2048
+    matrix, linear = normal(size, size, dtype="float32"), FP8Linear(size, size)
+    array, one = matrix.numpy(), paddle.ones([1])
+    products = {"NumPy": lambda: array @ array, "Paddle": lambda: matrix @ matrix, "cpu_ops": lambda: linear(matrix)}
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": f"{model[1] if model else 'unknown'}, {cpu.instructions()}",
+        "read_gb_s": round(CACHE_SWEEP_BYTES / stopwatch.median_us(stopwatch.sweep.max) / 1e3, 1),
+        "gflops": {name: round(2 * size**3 / stopwatch.median_us(call) / 1e3) for name, call in products.items()},
+        "one_op_us": round(stopwatch.median_us(lambda: one + one), 1),
+    }
+
+
+def measure(stopwatch: Stopwatch, work: Work) -> dict[str, Any]:
+    return {"us": round(stopwatch.median_us(work.call), 1), "bytes": round(work.bytes), "flops": round(work.flops)}
+
+
+def times_limit(rows: Rows, name: str) -> str:
+    row, machine = rows[name], rows["machine"]
+    limit, bound = max(
+        (row["bytes"] / machine["read_gb_s"] / 1e3, "memory"),
+        (row["flops"] / max(machine["gflops"].values()) / 1e3, "arithmetic"),
+        (machine["one_op_us"], "one op"),
+    )
+    return f"{row['us'] / limit:.{int(row['us'] < 10 * limit)}f} ({bound})"
+
+
+def milliseconds(row: dict[str, Any]) -> str:
+    return f"{row['us'] / 1000:.3g}" if row["us"] < 999e3 else f"{row['us'] / 1000:.0f}"
+
+
+def machine_table(rows: Rows) -> str:
+    machine = rows["machine"]
+    lines = [["reading memory", f"{machine['read_gb_s']} GB/s"]]
+    lines += [[f"a float32 product in {name}", f"{rate} GFLOP/s"] for name, rate in machine["gflops"].items()]
+    lines += [["one Paddle op on one value", f"{machine['one_op_us']} us"]]
+    return table([f"one core of {machine['cpu']}", "measured"], lines)
+
+
+def granite_table(rows: Rows) -> str:
+    def cell(kind: str, tokens: int) -> str:
+        row, peer = rows[f"granite/{kind}/{tokens}"], rows[f"granite/{layers.PEER}/{tokens}"]
+        return milliseconds(row) + ("" if row is peer else f" ({peer['us'] / row['us']:.1f}x)")
+
+    lines = [[f"`{kind}`", *(cell(kind, tokens) for tokens in layers.GRANITE_TOKENS)] for kind in layers.GRANITE_KINDS]
+    return table(["ms (speed-up) at tokens", *map(str, layers.GRANITE_TOKENS)], lines)
+
+
+def sizes_table(rows: Rows, prefix: str) -> str:
+    sizes: dict[str, list[str]] = {}
+    for name in rows:
+        if name.startswith(prefix):
+            sizes.setdefault(name.split("/")[1], []).extend([milliseconds(rows[name]), times_limit(rows, name)])
+    header = ["case", "small, ms", "time / limit", "large, ms", "time / limit"]
+    return table(header, ([f"`{case}`", *cells] for case, cells in sizes.items()))
+
+
+def page_with_tables(rows: Rows) -> str:
+    tables = {"machine": machine_table(rows), "granite": granite_table(rows)}
+    tables |= {prefix: sizes_table(rows, f"{prefix}/") for prefix in ("layers", "ops")}
+    return SECTION.sub(lambda match: match[1] + tables[match[2]] + match[3], PAGE.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefixes", nargs="*", default=[""], help="starts of case names, with * as a wildcard")
+    parser.add_argument("--check", action="store_true", help="time nothing, and compare the tables with the results")
+    args = parser.parse_args()
+    rows: Rows = {row.pop("name"): row for row in json.loads(ROWS.read_text())}
+    if args.check:
+        sys.exit(None if page_with_tables(rows) == PAGE.read_text() else f"{PAGE} differs from {ROWS}.")
+    if not cpu.is_built():
+        sys.exit(cpu.NOT_BUILT)
+    cases = layers.cases() | operators.cases()
+    chosen = [name for name in ["machine", *cases] if any(fnmatch(name, f"{prefix}*") for prefix in args.prefixes)]
+    if not chosen:
+        parser.error(f"no case starts with any of {args.prefixes}")
+    logging.getLogger().setLevel(logging.WARNING)
+    paddle.set_device("cpu")
+    stopwatch = Stopwatch()
+    for name in chosen:
+        paddle.seed(0)
+        rows[name] = measure_machine(stopwatch) if name == "machine" else measure(stopwatch, cases[name]())
+        print(name, *rows[name].values(), flush=True)
+        lines = (json.dumps({"name": key} | rows[key]) for key in ["machine", *cases] if key in rows)
+        ROWS.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    PAGE.write_text(page_with_tables(rows))
+
+
+if __name__ == "__main__":
+    main()

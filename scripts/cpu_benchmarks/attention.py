@@ -1,0 +1,66 @@
+"""Prefill takes a prompt of the case's tokens. Decoding takes 4 sequences with 20 times as many keys between them."""
+
+from collections.abc import Callable
+
+import paddle
+
+from cpu_benchmarks.work import Work, bytes_of, int32, normal, work
+from paddle_moe import PagedAttention, ops
+
+HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, SEQUENCES = 12, 4, 128, 16, 4
+FLOPS_PER_KEY = 4 * HEADS * HEAD_DIM
+
+
+def _causal_flops(tokens: int) -> float:
+    return FLOPS_PER_KEY * tokens * (tokens + 1) / 2
+
+
+def _qkv(*tokens: int) -> list[paddle.Tensor]:
+    return [normal(*tokens, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+
+
+def _caches(sequences: int, keys: int) -> list[paddle.Tensor]:
+    """Keys, values and a block table."""
+    blocks = sequences * -(-keys // BLOCK_SIZE)
+    table = paddle.randperm(blocks, "int32").reshape([sequences, -1])
+    return [*(normal(blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM) for _ in "kv"), table]
+
+
+def _prompt(tokens: int) -> list[paddle.Tensor]:
+    """A packed `qkv`, and its rotary table."""
+    angles = normal(2, 1, tokens, 1, HEAD_DIM // 2, dtype="float32")
+    return [normal(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM), angles]
+
+
+def _packed(function: Callable[..., object], tokens: int) -> Work:
+    lengths = *[int32([0, tokens])] * 2, tokens, tokens
+    scale = [HEAD_DIM**-0.5] if function is ops.flash_attn_unpadded else []
+    return work(function, *_qkv(tokens), *lengths, *scale, causal=True, flops=_causal_flops(tokens))
+
+
+def _decode(tokens: int) -> Work:
+    keys = 20 * tokens // SEQUENCES
+    *caches, table = _caches(SEQUENCES, keys)
+    q, lengths, flops = _qkv(SEQUENCES, 1)[0], int32([keys] * SEQUENCES), FLOPS_PER_KEY * SEQUENCES * keys
+    return work(ops.flash_attn_with_kvcache, q, *caches, cache_seqlens=lengths, block_table=table, flops=flops)
+
+
+def _rope(tokens: int) -> Work:
+    positions = int32([0] * tokens), int32([0]), int32([0, tokens]), int32([0])
+    sizes = HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+    return work(ops.cache_kv_with_rope, *_prompt(tokens), *positions, *_caches(1, tokens), *sizes, 3, True)
+
+
+def paged_attention(tokens: int) -> Work:
+    (qkv, angles), caches = _prompt(tokens), _caches(1, tokens)
+    layer, positions = PagedAttention(HEADS, KV_HEADS, HEAD_DIM, rope_style="neox"), (int32([0, tokens]), int32([0]))
+    return work(layer, qkv, *caches, *positions, angles, flops=_causal_flops(tokens), extra_bytes=bytes_of(caches))
+
+
+OPS: dict[str, Callable[[int], Work]] = {
+    "flash_attention": lambda n: work(ops.flash_attention, *_qkv(1, n), causal=True, flops=_causal_flops(n)),
+    "flash_attn_unpadded": lambda n: _packed(ops.flash_attn_unpadded, n),
+    "flash_attn_varlen_func": lambda n: _packed(ops.flash_attn_varlen_func, n),
+    "flash_attn_with_kvcache": _decode,
+    "cache_kv_with_rope": _rope,
+}
