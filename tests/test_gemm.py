@@ -6,8 +6,7 @@ import paddle
 import pytest
 from moe_cases import array, assert_same_bits, relative_error, tensor
 
-from paddle_moe import FP8Linear, ops, timing
-from paddle_moe.layers import quantized
+from paddle_moe import FP8Linear, backends, ops, timing
 from paddle_moe.ops import deep_gemm
 
 # Rounding to bf16 alone errs by up to 2^-8 in each value; the tensor cores' FP8 sums add far less.
@@ -18,7 +17,7 @@ ROW_TOLERANCE = 2**-8
 def device(request, monkeypatch):
     """On a GPU, each test runs on the backend that it gets, and on the one that other GPUs get."""
     if request.param == "portable":
-        for module in (deep_gemm, quantized):
+        for module in (deep_gemm, backends):
             monkeypatch.setattr(
                 module, "choose_backend", lambda _, capability: "portable" if capability else "reference"
             )
