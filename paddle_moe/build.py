@@ -24,6 +24,7 @@ from paddle_moe.extension import SOURCES
 from paddle_moe.requirements import installed_gpus
 
 LEAST_CUDA = (12, 6)
+TCGEN05_TARGET = "100a"  # the only one for which custom_ops/tcgen05 is compiled
 BUILD_TOOLS = ("ninja", "nvidia-cutlass==4.2.0.0", "setuptools>=77")  # the `build` extra of pyproject.toml
 
 
@@ -117,9 +118,12 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
     device = [
         *(*cache, str(nvcc), *shared, "-O3", "--expt-relaxed-constexpr", "-isystem", str(cutlass)),
         "-Xcompiler=-fPIC,-fvisibility=hidden",
-        *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets),
-        *shlex.split(os.environ.get("NVCCFLAGS", "")),
     ]
+
+    def for_targets(*chosen: str) -> list[str]:
+        codes = (f"-gencode=arch=compute_{target},code=sm_{target}" for target in chosen)
+        return [*device, *codes, *shlex.split(os.environ.get("NVCCFLAGS", ""))]
+
     host = [
         *(*cache, cxx, *shared, "-O1", "-fPIC", "-fvisibility=hidden", *paddle_flags.extra_compile_args["cxx"]),
         "-DPADDLE_WITH_CUDA" if gpu_wheel else "-DPADDLE_WITH_CUSTOM_DEVICE",
@@ -136,7 +140,10 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
         return re.sub(r"([$ :])", r"$\1", str(text))
 
     lines = []
-    for rule, command in (("cu", device), ("cc", host)):
+    commands = {"cu": for_targets(*targets), "cc": host}
+    if TCGEN05_TARGET in targets:
+        commands["tcgen05"] = for_targets(TCGEN05_TARGET)
+    for rule, command in commands.items():
         lines += [f"rule {rule}", f"  command = {escaped(shlex.join(command))} -MD -MF $out.d -c $in -o $out"]
         lines += ["  depfile = $out.d", "  deps = gcc", "  description = $out"]
     lines += ["rule link", f"  command = {cxx} -shared -s $in {escaped(shlex.join(libraries))} -o $out"]
@@ -144,8 +151,9 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
     objects: dict[str, list[str]] = {"cu": [], "cc": []}
     for rule, names in objects.items():
         for source in sorted(SOURCES.glob(f"*/*.{rule}")):
-            names.append(f"{source.relative_to(SOURCES)}.o")
-            lines.append(f"build {names[-1]}: {rule} {escaped(source)}")
+            if (own_rule := "tcgen05" if source.parent.name == "tcgen05" else rule) in commands:
+                names.append(f"{source.relative_to(SOURCES)}.o")
+                lines.append(f"build {names[-1]}: {own_rule} {escaped(source)}")
     lines.append(f"build kernels: phony {' '.join(objects['cu'])}")
     lines.append(f"build bindings: phony {' '.join(objects['cc'])}")
     lines.append(f"build {extension.LIBRARY.name}: link {' '.join(objects['cu'] + objects['cc'])}")

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import json
 import platform
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
@@ -62,18 +63,30 @@ def kernels() -> ModuleType:
     return importlib.import_module("paddle_moe._kernels")
 
 
+def check_served(capability: int, built: Collection[str]) -> None:
+    """Refuse an NVIDIA GPU for which none of the `built` targets has kernels."""
+    if capability < LEAST_CAPABILITY:
+        raise RuntimeError(
+            f'The kernels need sm80 or later, but this GPU is sm{capability}. Use paddle.set_device("cpu").'
+        )
+    if str(capability) not in [target.rstrip("a") for target in built]:
+        targets = ", ".join(f"sm{target}" for target in built) or "no GPU"
+        raise RuntimeError(f"The kernels were built for {targets}, but this GPU is sm{capability}. {HOW_TO_BUILD}")
+
+
+def place_of(tensor: paddle.Tensor) -> paddle.base.core.Place:
+    """While a static graph is traced, tensors have no place and the default device counts."""
+    return tensor.place if isinstance(tensor, paddle.Tensor) else paddle.framework._current_expected_place_()
+
+
 _capabilities: dict[str, int] = {}
 
 
 def capability(tensor: paddle.Tensor) -> int:
-    """The compute capability (90 for Hopper) of the NVIDIA GPU that holds `tensor`, or 0 on any other device.
-
-    While a static graph is traced, tensors have no place and the default device counts.
-    """
-    eager = isinstance(tensor, paddle.Tensor)
-    key = tensor._place_str if eager else str(paddle.framework._current_expected_place_())
+    """The compute capability (90 for Hopper) of the NVIDIA GPU that holds `tensor`, or 0 on any other device."""
+    key = tensor._place_str if isinstance(tensor, paddle.Tensor) else str(place_of(tensor))
     if key not in _capabilities:
-        _capabilities[key] = _ask_cuda(tensor.place if eager else paddle.framework._current_expected_place_())
+        _capabilities[key] = _ask_cuda(place_of(tensor))
     return _capabilities[key]
 
 
@@ -90,9 +103,6 @@ def _ask_cuda(place: paddle.base.core.Place) -> int:
             f"The CUDA toolkit that built the kernels cannot use {place}, most likely because the driver is older. "
             f"Set CUDA_HOME to a toolkit no newer than the CUDA version that nvidia-smi shows. {HOW_TO_BUILD}"
         )
-    if 0 < found < LEAST_CAPABILITY:
-        raise RuntimeError(f'The kernels need sm80 or later, but {place} is sm{found}. Use paddle.set_device("cpu").')
-    if found and str(found) not in [target.rstrip("a") for target in built_targets()]:
-        targets = ", ".join(f"sm{target}" for target in built_targets())
-        raise RuntimeError(f"The kernels were built for {targets}, but {place} is sm{found}. {HOW_TO_BUILD}")
+    if found:
+        check_served(found, built_targets())
     return found

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import paddle
 
-from paddle_moe import FusedMoE, MoEConfig
+from paddle_moe import FusedMoE, MoEConfig, extension
 from paddle_moe.reference import moe
 
 ERNIE = MoEConfig(256, 128, 8, 3, shared_intermediate_size=256)
@@ -63,6 +63,14 @@ def make_layer(config, device="cpu", seed=0, weight_format="fp8", backend="auto"
 
 
 shared_layer = functools.cache(make_layer)  # for tests that leave it unchanged
+
+
+def own_backend(gpu, weight_format="fp8"):
+    """What this card must get. On sm100, a failed self-check therefore fails the tests."""
+    capability = extension.capability(paddle.zeros([1]).to(gpu))
+    if capability == 100 and weight_format in ("fp8", "fp8_ue8m0", "nvfp4_w4a4"):
+        return "sm100"
+    return "sm90" if capability == 90 else "portable"
 
 
 def random_routing(config, count, seed=2):

@@ -4,6 +4,7 @@ import re
 
 import paddle
 import pytest
+from moe_cases import own_backend
 
 from paddle_moe import cli
 from paddle_moe.backends import cpu
@@ -15,7 +16,7 @@ def test_demo(device, capsys):
     assert cli.main(["demo", "--tokens", "16"]) == 0
     printed = capsys.readouterr().out
     on_cpu = "cpu" if cpu.is_built() else "reference (slow: "
-    assert f"backend: {on_cpu if device == 'cpu' else 'sm90'}" in printed
+    assert f"backend: {on_cpu if device == 'cpu' else own_backend(device)}" in printed
     assert 3 < float(re.search(r"error: +([\d.]+)%", printed)[1]) < 8
 
 

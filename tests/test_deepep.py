@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from moe_cases import array, assert_matches, assert_same_bits, random_routing, tensor, tokens
+from moe_cases import array, assert_matches, assert_same_bits, own_backend, random_routing, tensor, tokens
 from parallel_cases import SCARCE, constructor_arguments, whole_layer
 from played_ranks import played_groups
 
@@ -75,6 +75,11 @@ def test_normal_mode(device, kind):
     assert_equals_whole_layer(total, device, x, ids, weights)
 
 
+def skip_on_portable(device):
+    if device != "cpu" and own_backend(device) == "portable":
+        pytest.skip("the portable backend has no low-latency layout")
+
+
 def low_latency_dispatch(device, codes, scales, ids, rank, capacity):
     """Live rows come first, and the rest is NaN. Scales are column-major within an expert."""
     pairs = [np.nonzero(ids == rank * LOCAL + expert) for expert in range(LOCAL)]
@@ -97,6 +102,7 @@ def add_weighted(total, y, pairs, weights):
 )
 def test_low_latency_mode(device, ue8m0, capacity, expected_rows):
     """The hints and the capacity that is no multiple of 8 reach every tile height, in one launch and in two."""
+    skip_on_portable(device)
     count = 96 if device == "cpu" else 800
     codes, scales, x, ids, weights = traffic(count, ue8m0)
     total = np.zeros(x.shape, np.float32)
@@ -110,6 +116,7 @@ def test_low_latency_mode(device, ue8m0, capacity, expected_rows):
 
 def test_the_ue8m0_format_keeps_its_own_rounding(device):
     """With float32 scales for SwiGLU's output, the result would be outside the tolerance."""
+    skip_on_portable(device)
     codes, scales, x, ids, weights = traffic(96, True)
     layer, local = shard(0, device, weight_format="fp8_ue8m0"), np.where(ids < LOCAL, ids, -1)
     whole = whole_layer(CONFIG, device, "fp8_ue8m0")
@@ -123,6 +130,7 @@ def test_the_ue8m0_format_keeps_its_own_rounding(device):
 
 
 def test_wild_counts_are_clamped_and_an_engines_own_tensors_serve(device):
+    skip_on_portable(device)
     codes, scales, *_ = traffic(96, False)
     recv_x = on(device, codes.reshape(LOCAL, 48, -1)).view("float8_e4m3fn"), on(device, scales.reshape(LOCAL, 48, -1))
     config = MoEConfig(CONFIG.hidden_size, 128, LOCAL, 1)

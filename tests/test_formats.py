@@ -120,7 +120,7 @@ def read_down(layer, device, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["sm90", "portable"])
+@pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize("name", ["nvfp4", "int8"])
 def test_every_code_and_scale_decodes_exactly(gpu, name, backend):
     rows, columns = np.ogrid[:256, :256]

@@ -17,10 +17,13 @@ ROW_TOLERANCE = 2**-8
 def device(request, monkeypatch):
     """On a GPU, each test runs on the backend that it gets, and on the one that other GPUs get."""
     if request.param == "portable":
-        for module in (deep_gemm, backends):
-            monkeypatch.setattr(
-                module, "choose_backend", lambda _, capability: "portable" if capability else "reference"
-            )
+        choose = backends.choose_backend
+        monkeypatch.setattr(backends, "_settled", {})
+        monkeypatch.setattr(
+            backends,
+            "choose_backend",
+            lambda asked, on, *rest: choose("portable" if on.capability else asked, on, *rest),
+        )
     return "cpu" if request.param == "cpu" else request.getfixturevalue("gpu")
 
 
@@ -217,9 +220,9 @@ def test_static_graphs_infer_the_kernels_outputs(kernels):
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         x, out = paddle.static.data("x", [-1, 3, 256], "float16"), paddle.static.data("out", [-1, 64], "bfloat16")
         codes, scales = paddle.static.data("codes", [64, 256], "uint8"), paddle.static.data("scales", [1, 2], "float32")
-        (y,) = paddle._C_ops._run_custom_op("paddle_moe_fp8_linear", x, codes, scales, None, False)
+        (y,) = paddle._C_ops._run_custom_op("paddle_moe_fp8_linear", x, codes, scales, None, 0)
         (filled,) = paddle._C_ops._run_custom_op(
-            "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1, False
+            "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1, 0
         )
         assert (y.shape, y.dtype, filled.shape, filled.dtype) == ([-1, 3, 64], x.dtype, out.shape, out.dtype)
 

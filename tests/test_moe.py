@@ -19,6 +19,7 @@ from moe_cases import (
     assert_same_bits,
     float_weights,
     make_layer,
+    own_backend,
     random_routing,
     relative_error,
     shared_layer,
@@ -112,7 +113,7 @@ def test_scratch_follows_the_pairs(kernels):
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_forward_matches_the_reference(gpu, name, count):
-    assert shared_layer(CONFIGS[name], gpu).backend == "sm90"
+    assert shared_layer(CONFIGS[name], gpu).backend == own_backend(gpu)
     assert_forward_matches(CONFIGS[name], tokens(CONFIGS[name], count), gpu)
 
 

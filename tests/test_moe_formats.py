@@ -15,6 +15,7 @@ from moe_cases import (
     assert_same_bits,
     float_weights,
     make_layer,
+    own_backend,
     random_routing,
     shared_layer,
     tensor,
@@ -24,7 +25,7 @@ from moe_cases import (
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.formats import FORMATS
 
-KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "portable")]
+KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "portable")]
 every_format = pytest.mark.parametrize("name", FORMATS)
 on_kernels = pytest.mark.parametrize("backend", KERNELS)
 everywhere = pytest.mark.parametrize("backend", ["reference", *KERNELS])
@@ -57,7 +58,8 @@ def test_the_counts_reach_every_plan(kernels):
 @on_kernels
 @every_format
 def test_forward_matches_the_reference(gpu, name, backend):
-    assert shared_layer(UNEVEN, gpu, weight_format=name, backend=backend).backend == backend
+    chosen = shared_layer(UNEVEN, gpu, weight_format=name, backend=backend).backend
+    assert chosen == (own_backend(gpu, name) if backend == "auto" else backend)
     for count in COUNTS:
         assert_forward_matches(UNEVEN, tokens(UNEVEN, count), gpu, name, backend)
     for count, dtype in [(2, "float16"), (20, "float16"), (20, "float32")]:

@@ -15,6 +15,7 @@ from moe_cases import (
     assert_same_bits,
     float_weights,
     make_layer,
+    own_backend,
     random_routing,
     shared_layer,
     tokens,
@@ -22,7 +23,7 @@ from moe_cases import (
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import FusedMoE, MoEConfig, timing
-from paddle_moe.backends import BACKENDS, choose_backend
+from paddle_moe.backends import BACKENDS
 from paddle_moe.formats import FORMATS
 
 NAMES = FORMATS["fp8"].names
@@ -78,7 +79,7 @@ def test_bad_weights_are_refused():
         ({"shared_down": None}, TypeError, "shared_down"),
         ({"shared_gate_up": None, "shared_down": None}, ValueError, "shared_intermediate_size is 256"),
         ({"weight_format": "fp6"}, ValueError, "weight_format must be .*'fp8'"),
-        ({"backend": "sm90"}, ValueError, "not on an NVIDIA GPU"),
+        ({"backend": "sm90"}, ValueError, "needs a Hopper GPU"),
         ({"activation_scales": weights["selection_bias"]}, ValueError, "activation_scales"),
     ]:
         with pytest.raises(error, match=words):
@@ -115,19 +116,6 @@ def test_tensors_on_another_device_are_refused(gpu):
     with pytest.raises(ValueError, match="topk_weights is on"):
         layer.experts(x.to(gpu), ids.to(gpu), weights)
     assert_matches(array(layer(x.to(gpu))), array(shared_layer(QWEN)(x)))
-
-
-def test_a_gpu_never_falls_back_by_itself():
-    assert [choose_backend("auto", 0), choose_backend("auto", 90), choose_backend("reference", 90)] == [
-        "reference",
-        "sm90",
-        "reference",
-    ]
-    assert {choose_backend("auto", 80), choose_backend("auto", 120), choose_backend("portable", 90)} == {"portable"}
-    with pytest.raises(ValueError, match="sm89"):
-        choose_backend("sm90", 89)
-    with pytest.raises(ValueError, match="sm75"):
-        choose_backend("auto", 75)
 
 
 def test_from_quantized_shares_the_engine_s_memory(device):
@@ -225,7 +213,7 @@ def test_casts_leave_the_weights_alone(device, cast):
 def test_a_move_chooses_the_backend_again(gpu):
     layer, x = make_layer(ERNIE), tokens(ERNIE, 3)
     Model(layer).to(gpu, "bfloat16")
-    assert layer.backend == "sm90"
+    assert layer.backend == own_backend(gpu)
     assert_same_bits(layer(x.to(gpu)), shared_layer(ERNIE, gpu)(x.to(gpu)))
     assert layer.to("cpu").backend == "reference"
     assert_same_bits(layer(x), shared_layer(ERNIE)(x))

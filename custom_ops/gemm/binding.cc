@@ -4,6 +4,7 @@
 #include "gemm/grouped.h"
 #include "moe/convert.h"
 #include "quant/quant.h"
+#include "sm100/sm100.h"
 
 namespace paddle_moe {
 namespace {
@@ -11,11 +12,11 @@ namespace {
 // The size or the stride of an axis counted from the last; an axis that is absent has size 1.
 int64_t FromEnd(const phi::DDim& values, int axis) { return axis <= values.size() ? values[values.size() - axis] : 1; }
 
-GroupedProblem WeightsProblem(const Tensor& codes, const Tensor& scales, bool portable) {
+GroupedProblem WeightsProblem(const Tensor& codes, const Tensor& scales, int backend) {
   const bool packed = scales.dtype() == DataType::INT32;
   const phi::DDim &dims = codes.dims(), &strides = scales.strides();
   GroupedProblem problem{};
-  problem.portable = portable;
+  problem.portable = backend != kSm90;
   problem.weights = {Data<uint8_t>(codes), nullptr, int(FromEnd(dims, 3)), int(FromEnd(dims, 2)),
                      int(FromEnd(dims, 1))};
   // Packed scales repeat a block's byte on each of its rows.
@@ -23,6 +24,8 @@ GroupedProblem WeightsProblem(const Tensor& codes, const Tensor& scales, bool po
                            FromEnd(strides, 2) * (packed ? kScaleBlock : 1), FromEnd(strides, 1), packed};
   return problem;
 }
+
+auto* GemmOf(int backend) { return backend == kSm100 ? LaunchSm100Gemm : LaunchGroupedGemm; }
 
 PlainOutput OutputOf(const Tensor& out, int64_t rows, int columns, const OptionalTensor& addend) {
   return {Data(out),
@@ -37,13 +40,12 @@ PlainOutput OutputOf(const Tensor& out, int64_t rows, int columns, const Optiona
 
 // `groups` holds each row's group, or with a three-dimensional `a` each group's live rows.
 void Fp8Gemm(const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tensor& b_scale,
-             const OptionalTensor& groups, const OptionalTensor& addend, Tensor& out, int expected_rows,
-             bool portable) {
+             const OptionalTensor& groups, const OptionalTensor& addend, Tensor& out, int expected_rows, int backend) {
   if (out.numel() == 0) return;
   const DeviceScope scope(a);
   const Tensor input = Packed(a), weights = Packed(b);
   const OptionalTensor row_groups = Packed(groups), terms = Packed(addend);
-  GroupedProblem problem = WeightsProblem(weights, b_scale, portable);
+  GroupedProblem problem = WeightsProblem(weights, b_scale, backend);
   const int depth = problem.weights.depth, num_rows = a.numel() / depth;
   const RowLayout layout = !groups                ? RowLayout::kDense
                            : a.dims().size() == 3 ? RowLayout::kMasked
@@ -55,7 +57,7 @@ void Fp8Gemm(const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tens
   problem.input.packed_scales = a_scale.dtype() == DataType::INT32;
   if (layout == RowLayout::kMasked) problem.input.scale_group_gap = strides[0] - a.dims()[1] * strides[1];
   problem.output = OutputOf(out, num_rows, problem.weights.rows, terms);
-  WithScratch(a, [&](Scratch& scratch) { LaunchGroupedGemm(problem, scratch, scope.stream()); });
+  WithScratch(a, [&](Scratch& scratch) { GemmOf(backend)(problem, scratch, scope.stream()); });
 }
 
 Shape LinearShape(Shape x, const Shape& weight) {
@@ -64,12 +66,12 @@ Shape LinearShape(Shape x, const Shape& weight) {
 }
 
 Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
-                  bool portable) {
+                  int backend) {
   const DeviceScope scope(given);
   const Tensor x = Packed(given),
                out = Allocate(phi::make_ddim(LinearShape(x.shape(), weight.shape())), x.dtype(), x.place());
   if (out.numel() == 0) return {out};
-  GroupedProblem problem = WeightsProblem(weight, weight_scale, portable);
+  GroupedProblem problem = WeightsProblem(weight, weight_scale, backend);
   const int depth = problem.weights.depth, blocks = CeilDiv(depth, kScaleBlock), num_rows = x.numel() / depth;
   problem.rows = {RowLayout::kDense, num_rows, 1};
   problem.expected_rows = num_rows;
@@ -86,7 +88,7 @@ Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weigh
       LaunchDenseQuant({halves, rounds ? FloatType::kBf16 : FloatTypeOf(x), num_rows, depth, 0}, quantized,
                        scope.stream());
     }
-    LaunchGroupedGemm(problem, scratch, scope.stream());
+    GemmOf(backend)(problem, scratch, scope.stream());
   });
   return {out};
 }
@@ -99,8 +101,8 @@ DataTypes LinearTypes(DataType x, DataType, DataType, const paddle::optional<Dat
 const PythonExports exports([](pybind11::module_& module) {
   module.def("fp8_gemm", [](const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tensor& b_scale,
                             const OptionalTensor& groups, const OptionalTensor& addend, Tensor out, int expected_rows,
-                            bool portable) {
-    Fp8Gemm(a, a_scale, b, b_scale, groups, addend, out, expected_rows, portable);
+                            int backend) {
+    Fp8Gemm(a, a_scale, b, b_scale, groups, addend, out, expected_rows, backend);
     return Tensors();
   });
   module.def("fp8_linear", &Fp8Linear);
@@ -111,14 +113,14 @@ const PythonExports exports([](pybind11::module_& module) {
 
 PD_BUILD_OP(paddle_moe_fp8_gemm)
     .Inputs({"a", "a_scale", "b", "b_scale", paddle::Optional("groups"), paddle::Optional("addend"), "out"})
-    .Attrs({"expected_rows: int", "portable: bool"})
+    .Attrs({"expected_rows: int", "backend: int"})
     .Outputs({"filled"})
     .SetInplaceMap({{"out", "filled"}})
     .SetKernelFn(PD_KERNEL(paddle_moe::Fp8Gemm));
 
 PD_BUILD_OP(paddle_moe_fp8_linear)
     .Inputs({"x", "weight", "weight_scale", paddle::Optional("bias")})
-    .Attrs({"portable: bool"})
+    .Attrs({"backend: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(paddle_moe::Fp8Linear))
     .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::LinearShapes))

@@ -91,6 +91,17 @@ __global__ void UnpackScalesKernel(const GivenScales given, int row_blocks, int 
   scales[index] = ScaleFromWord(word, given.packed, block);
 }
 
+void LaunchPortableGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
+  Product product{problem.input, problem.weights};
+  product.weights.scales = PlainScales(problem, scratch, stream);
+  const TileList tiles = TakeTileList(problem.rows, kSegmentRows, scratch);
+  if (!scratch.allocated()) return;
+  LaunchListTiles(problem.rows, tiles, kSegmentRows, stream);
+  LaunchPortableFp8({tiles, kSegmentRows, problem.output}, product, 0, stream);
+}
+
+}  // namespace
+
 const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
   const GivenScales& given = problem.weight_scales;
   const int row_blocks = CeilDiv(problem.weights.rows, kScaleBlock),
@@ -107,17 +118,6 @@ const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaSt
   }
   return scales;
 }
-
-void LaunchPortableGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
-  Product product{problem.input, problem.weights};
-  product.weights.scales = PlainScales(problem, scratch, stream);
-  const TileList tiles = TakeTileList(problem.rows, kSegmentRows, scratch);
-  if (!scratch.allocated()) return;
-  LaunchListTiles(problem.rows, tiles, kSegmentRows, stream);
-  LaunchPortableFp8({tiles, kSegmentRows, problem.output}, product, 0, stream);
-}
-
-}  // namespace
 
 TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch) {
   const int tiles = rows.num_rows / std::min(tile_rows, kSegmentRows) + rows.num_groups;

@@ -42,6 +42,9 @@ struct GroupedProblem {
 // Takes its memory from `scratch`, and launches only if that is allocated.
 void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream);
 
+// The weights' scales as Fp8Weights has them: the given ones, or a copy in `scratch`.
+const float* PlainScales(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream);
+
 // Room for the tiles of `rows`.
 TileList TakeTileList(const RowGroups& rows, int tile_rows, Scratch& scratch);
 

@@ -4,6 +4,7 @@
 #include "moe/convert.h"
 #include "moe/experts.h"
 #include "moe/router.h"
+#include "sm100/sm100.h"
 
 namespace paddle_moe {
 namespace {
@@ -16,9 +17,10 @@ Shape WithLastAxis(Shape shape, int64_t size) {
 // One call's tokens and the steps that can be run on them.
 class MoeCall {
  public:
-  MoeCall(const Tensor& x, bool portable)
+  MoeCall(const Tensor& x, int backend)
       : scope_(x),
-        portable_(portable),
+        portable_(backend != kSm90),
+        sm100_(backend == kSm100),
         x_(Packed(x)),
         hidden_(x.dims()[x.dims().size() - 1]),
         num_tokens_(x.numel() / hidden_) {}
@@ -51,6 +53,9 @@ class MoeCall {
     params.output = Data(output);
     params.output_type = FloatTypeOf(output);
     const ExpertsPlan plan = PlanExperts(params.shape, CurrentDevice().num_sms);
+    // A few tokens would fill few of CUTLASS's tiles, and FP8 weights lie as the `stream` loop reads them.
+    if (sm100_ && (IsPacked(params.shape.format) || !plan.streams))
+      return LaunchSm100Experts(params, scratch, scope_.stream());
     void* const memory = scratch.Take<uint8_t>(ExpertsScratchBytes(params.shape, plan));
     if (scratch.allocated()) LaunchExperts(params, plan, memory, scope_.stream());
   }
@@ -64,7 +69,7 @@ class MoeCall {
   }
 
   const DeviceScope scope_;
-  const bool portable_;
+  const bool portable_, sm100_;
   const Tensor x_;
   const int hidden_, num_tokens_;
   const void* input_ = nullptr;
@@ -132,7 +137,7 @@ RoutingRule RuleOf(const Tensor& terms, int top_k, bool sigmoid, bool renormaliz
 
 Tensors MoeRoute(const Tensor& x, const Tensor& terms, const Tensor& used_terms, const OptionalTensor& bias, int top_k,
                  bool sigmoid, bool renormalize, int num_groups, int top_groups, float scaling_factor, bool portable) {
-  MoeCall call(x, portable);
+  MoeCall call(x, portable ? kPortable : kSm90);
   const Shape shape = WithLastAxis(x.shape(), top_k);
   const Tensor ids = empty(shape, DataType::INT64, x.place()), weights = empty(shape, DataType::FLOAT32, x.place());
   if (call.num_tokens() == 0) return {ids, weights};
@@ -146,8 +151,8 @@ Tensors MoeRoute(const Tensor& x, const Tensor& terms, const Tensor& used_terms,
 
 Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& gate_up,
                    const OptionalTensor& gate_up_scale, const Tensor& down, const OptionalTensor& down_scale,
-                   const OptionalTensor& activation_scales, int format, int width, float limit, bool portable) {
-  MoeCall call(x, portable);
+                   const OptionalTensor& activation_scales, int format, int width, float limit, int backend) {
+  MoeCall call(x, backend);
   const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const Tensor ids = Packed(topk_ids), weights = Packed(topk_weights);
@@ -170,8 +175,8 @@ Tensors MoeForward(const Tensor& x, const Tensor& terms, const Tensor& used_term
                    const OptionalTensor& shared_gate_up_scale, const OptionalTensor& shared_down,
                    const OptionalTensor& shared_down_scale, const OptionalTensor& activation_scales, int top_k,
                    bool sigmoid, bool renormalize, int num_groups, int top_groups, float scaling_factor, int format,
-                   int width, int shared_width, float limit, bool portable) {
-  MoeCall call(x, portable);
+                   int width, int shared_width, float limit, int backend) {
+  MoeCall call(x, backend);
   const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const RoutingRule rule = RuleOf(terms, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
@@ -320,7 +325,7 @@ PD_BUILD_OP(paddle_moe_moe_route)
 
 PD_BUILD_OP(paddle_moe_moe_experts)
     .Inputs({"x", "topk_ids", "topk_weights", PADDLE_MOE_EXPERT_INPUTS, paddle::Optional("activation_scales")})
-    .Attrs({"format: int", "width: int", "limit: float", "portable: bool"})
+    .Attrs({"format: int", "width: int", "limit: float", "backend: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(paddle_moe::MoeExperts))
     .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::ExpertsShapes))
@@ -330,7 +335,7 @@ PD_BUILD_OP(paddle_moe_moe_forward)
     .Inputs({"x", PADDLE_MOE_ROUTER_INPUTS, PADDLE_MOE_EXPERT_INPUTS, paddle::Optional("shared_gate_up"),
              paddle::Optional("shared_gate_up_scale"), paddle::Optional("shared_down"),
              paddle::Optional("shared_down_scale"), paddle::Optional("activation_scales")})
-    .Attrs({PADDLE_MOE_RULE_ATTRS, "format: int", "width: int", "shared_width: int", "limit: float", "portable: bool"})
+    .Attrs({PADDLE_MOE_RULE_ATTRS, "format: int", "width: int", "shared_width: int", "limit: float", "backend: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(paddle_moe::MoeForward))
     .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::ForwardShapes))

@@ -5,6 +5,7 @@
 #include "moe/convert.h"
 #include "parallel/masked.h"
 #include "parallel/messages.h"
+#include "sm100/sm100.h"
 
 namespace paddle_moe {
 namespace {
@@ -67,7 +68,7 @@ Fp8Rows RowsOf(const Tensor& codes, const Tensor& scales) {
 
 // Like `moe_experts`, for tokens that are already quantised. Their codes fill whole blocks.
 Tensors QuantizedExperts(const Tensor& given, const Tensor& scales, const Tensor& topk_ids, const Tensor& topk_weights,
-                         const Tensors& experts, int format, float limit, int expected_rows, bool portable) {
+                         const Tensors& experts, int format, float limit, int expected_rows, int backend) {
   const DeviceScope scope(given);
   ExpertsParams params{};
   std::tie(params.gate_up, params.down) = ExpertWeights(experts);
@@ -79,14 +80,18 @@ Tensors QuantizedExperts(const Tensor& given, const Tensor& scales, const Tensor
   const bool in_place = given.strides()[1] == 1 && pitch >= depth && pitch <= INT32_MAX &&
                         (reinterpret_cast<uintptr_t>(given.data()) | pitch) % 16 == 0;
   const Tensor codes = in_place ? given : Packed(given), ids = Packed(topk_ids), weights = Packed(topk_weights);
-  params.shape = {
-      num_tokens, int(ids.dims()[1]), params.down.groups, hidden, params.down.depth, 0, WeightFormat(format), portable};
+  params.shape = {num_tokens, int(ids.dims()[1]),   params.down.groups, hidden, params.down.depth,
+                  0,          WeightFormat(format), backend != kSm90};
   params.quantized = RowsOf(codes, scales);
   params.quantized.row_gap = in_place ? pitch - depth : 0;
   params.ids = {Data(ids), ids.dtype() == DataType::INT64};
   params.weights = Data<float>(weights);
   params.limit = limit;
   params.output = Data(output), params.output_type = FloatType::kBf16;
+  if (backend == kSm100) {
+    WithScratch(given, [&](Scratch& scratch) { LaunchSm100Experts(params, scratch, scope.stream()); });
+    return {output};
+  }
   const ExpertsPlan plan = TiledPlan(params.shape, expected_rows);
   const Tensor scratch = empty({ExpertsScratchBytes(params.shape, plan)}, DataType::UINT8, given.place());
   LaunchExperts(params, plan, Data(scratch), scope.stream());
@@ -94,7 +99,7 @@ Tensors QuantizedExperts(const Tensor& given, const Tensor& scales, const Tensor
 }
 
 Tensors MaskedExperts(const Tensor& given, const Tensor& scales, const Tensor& given_counts, const Tensors& experts,
-                      int format, float limit, int expected_rows) {
+                      int format, float limit, int expected_rows, int backend) {
   const DeviceScope scope(given);
   const Tensor output = empty(given.shape(), DataType::BFLOAT16, given.place());
   if (output.numel() == 0) return {output};
@@ -106,7 +111,8 @@ Tensors MaskedExperts(const Tensor& given, const Tensor& scales, const Tensor& g
   std::tie(params.gate_up, params.down) = ExpertWeights(experts);
   params.format = WeightFormat(format), params.limit = limit;
   params.output = Data(output);
-  WithScratch(codes, [&](Scratch& scratch) { LaunchMaskedExperts(params, scratch, scope.stream()); });
+  const auto launch = backend == kSm100 ? LaunchSm100MaskedExperts : LaunchMaskedExperts;
+  WithScratch(codes, [&](Scratch& scratch) { launch(params, scratch, scope.stream()); });
   return {output};
 }
 

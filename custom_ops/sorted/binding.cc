@@ -2,6 +2,7 @@
 #include "common/binding.h"
 
 #include "common/outputs.h"
+#include "sm100/sm100.h"
 #include "sorted/sorted.h"
 
 namespace paddle_moe {
@@ -125,19 +126,19 @@ Tensors QuantizeFp4(const Tensor& given, const Tensor& given_scales, const Optio
   return outputs;
 }
 
-Shapes Fp4GroupMmShapes(const Shape& a, const Shape& b, Shape, Shape, Shape, Shape, Shape, bool) {
+Shapes Fp4GroupMmShapes(const Shape& a, const Shape& b, Shape, Shape, Shape, Shape, Shape, bool, bool) {
   return {{a[0], b[1]}};
 }
-DataTypes Fp4GroupMmTypes(DataType, DataType, DataType, DataType, DataType, DataType, DataType, bool fp16) {
+DataTypes Fp4GroupMmTypes(DataType, DataType, DataType, DataType, DataType, DataType, DataType, bool fp16, bool) {
   return {fp16 ? DataType::FLOAT16 : DataType::BFLOAT16};
 }
 
 Tensors Fp4GroupMm(const Tensor& given_a, const Tensor& given_b, const Tensor& given_a_scales,
                    const Tensor& given_b_scales, const Tensor& given_alphas, const Tensor& given_offsets,
-                   const Tensor& given_scale_offsets, bool fp16) {
+                   const Tensor& given_scale_offsets, bool fp16, bool sm100) {
   const DeviceScope scope(given_a);
-  const Tensor a = Packed(given_a), b = Packed(given_b), a_scales = Contiguous(given_a_scales),
-               b_scales = Contiguous(given_b_scales);
+  const Tensor a = Packed(given_a), b = Packed(given_b), a_scales = Packed(given_a_scales),
+               b_scales = Packed(given_b_scales);
   const Tensor alphas = Contiguous(given_alphas), offsets = Contiguous(given_offsets),
                scale_offsets = Contiguous(given_scale_offsets);
   const int rows = a.dims()[0], experts = b.dims()[0], columns = b.dims()[1];
@@ -156,7 +157,8 @@ Tensors Fp4GroupMm(const Tensor& given_a, const Tensor& given_b, const Tensor& g
                            int(alphas.numel() / experts),
                            Data(output),
                            FloatTypeOf(output)};
-  WithScratch(a, [&](Scratch& scratch) { LaunchFp4Product(product, scratch, scope.stream()); });
+  const auto launch = sm100 ? LaunchSm100Fp4Product : LaunchFp4Product;
+  WithScratch(a, [&](Scratch& scratch) { launch(product, scratch, scope.stream()); });
   return {output};
 }
 
@@ -237,7 +239,7 @@ PD_BUILD_OP(paddle_moe_quantize_fp4)
 
 PD_BUILD_OP(paddle_moe_fp4_group_mm)
     .Inputs({"a", "b", "a_scales", "b_scales", "alphas", "offsets", "scale_offsets"})
-    .Attrs({"fp16: bool"})
+    .Attrs({"fp16: bool", "sm100: bool"})
     .Outputs({"out"})
     .PADDLE_MOE_FUNCTIONS(Fp4GroupMm);
 

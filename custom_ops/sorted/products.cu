@@ -9,24 +9,16 @@
 namespace paddle_moe {
 namespace {
 
-__device__ int Bound(const ExpertRows& rows, int index) {
-  const int given = index - rows.first;
-  if (given < 0 || given >= rows.count) return given < 0 ? 0 : rows.num_rows;
-  const int64_t bound =
-      rows.is_64_bit ? static_cast<const int64_t*>(rows.bounds)[given] : static_cast<const int*>(rows.bounds)[given];
-  return min(max(bound, int64_t{0}), int64_t{rows.num_rows});
-}
-
 // One warp. Only bounds that do not ascend can make more tiles than there is room for.
 __global__ void ListExpertTilesKernel(const ExpertRows rows, const TileList list, int capacity) {
   WaitThenReleaseNextKernel();
-  const auto count = [&](int expert) { return max(Bound(rows, expert + 1) - Bound(rows, expert), 0); };
+  const auto count = [&](int expert) { return max(rows.Bound(expert + 1) - rows.Bound(expert), 0); };
   int listed = 0;
   RunningSums(
       rows.num_experts, [&](int expert) { return int64_t{CountTiles(count(expert), kPortableTileRows)}; },
       [&](int expert, int64_t tiles, int64_t end) {
         if (end > capacity) return;
-        ListTiles(list, {expert, int(end - tiles), Bound(rows, expert), count(expert)}, kPortableTileRows, 0, 1);
+        ListTiles(list, {expert, int(end - tiles), rows.Bound(expert), count(expert)}, kPortableTileRows, 0, 1);
         listed = end;
       });
   listed = __reduce_max_sync(kFullWarp, listed);
@@ -50,7 +42,7 @@ class Fp4Inputs {
 
   __device__ Fp4Inputs(const Params& product, int expert, int row, int quarter) {
     const int blocks = product.depth / kFp4Block;
-    const uint32_t scale_row = uint32_t(product.scale_offsets[expert]) + (row - Bound(product.rows, expert));
+    const uint32_t scale_row = uint32_t(product.scale_offsets[expert]) + (row - product.rows.Bound(expert));
     codes_ = reinterpret_cast<const Nvfp4Decoder::Plain*>(product.input) + int64_t{row} * blocks + quarter;
     scales_ = product.input_scales +
               SwizzledScaleOffset(min(scale_row, product.scale_rows - 1u), quarter, RoundUp(blocks, 4));

@@ -77,6 +77,16 @@ struct ExpertRows {
   bool is_64_bit;
   int first, count;  // the bounds that are given
   int num_experts, num_rows;
+
+#ifdef __CUDACC__
+  __device__ int Bound(int index) const {
+    const int given = index - first;
+    if (given < 0 || given >= count) return given < 0 ? 0 : num_rows;
+    const int64_t bound =
+        is_64_bit ? static_cast<const int64_t*>(bounds)[given] : static_cast<const int*>(bounds)[given];
+    return min(max(bound, int64_t{0}), int64_t{num_rows});
+  }
+#endif
 };
 
 struct Fp4Product {

@@ -4,42 +4,103 @@ A backend has `route`, `experts` and `forward`. They take tokens [..., hidden], 
 the experts as its `pack` leaves them, under its `buffer_names`. `unpack` gives the plain layout back.
 """
 
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_moe import extension
-from paddle_moe.backends import cpu, reference
-from paddle_moe.backends.kernels import KernelBackend
+from paddle_moe.backends import cpu, reference, self_check, sm100
+from paddle_moe.backends.kernels import PORTABLE, SM90
 from paddle_moe.checks import check_choice
 
 BACKENDS: dict[str, Any] = {
     "reference": reference,
     "cpu": cpu,
-    "sm90": KernelBackend(portable=False),
-    "portable": KernelBackend(portable=True),
+    "sm90": SM90,
+    "sm100": sm100.SM100,
+    "portable": PORTABLE,
+}
+_NEEDS = {
+    "cpu": "weights on the CPU",
+    "sm90": "a Hopper GPU (sm90)",
+    "sm100": "a Blackwell GPU (sm100)",
+    "portable": "an NVIDIA GPU",
 }
 
 
-def choose_backend(requested: str, capability: int) -> str:
-    """The backend for a device of compute capability `capability`, which is 0 for all but NVIDIA's GPUs."""
+class Device(NamedTuple):
+    capability: int = 0  # of an NVIDIA GPU
+    is_cpu: bool = False
+
+    def __str__(self) -> str:
+        return f"sm{self.capability}" if self.capability else "the CPU" if self.is_cpu else "another maker's device"
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+def choose_backend(
+    requested: str,
+    device: Device,
+    weight_format: str | None,
+    built: Collection[str],
+    sm100_fault: Callable[[str], str | None] = lambda _: None,
+) -> Choice:
+    """The backend for `weight_format` (None for attention) on `device`, given what was `built`: nvcc's targets, "cpu".
+
+    `sm100_fault` says what is wrong with a format's sm100 kernels, if anything. It is asked only if they would be used.
+    """
     check_choice("backend", requested, ("auto", *BACKENDS))
-    if requested == "reference" or (requested == "auto" and capability == 0):
-        return "reference"
-    chosen = requested if requested != "auto" else "sm90" if capability == 90 else "portable"
-    if capability < 80 or (chosen == "sm90" and capability != 90):
-        needed = "a Hopper GPU (sm90)" if chosen == "sm90" else "a GPU from sm80 on"
-        device = f"this GPU is sm{capability}" if capability else "the weights are not on an NVIDIA GPU"
-        raise ValueError(f'The {chosen} backend needs {needed}, but {device}. backend="reference" runs anywhere.')
-    return chosen
+    if requested == "reference":
+        return Choice(requested, "it was asked for")
+    suits = {"auto": True, "cpu": device.is_cpu, "portable": device.capability > 0}
+    if not suits.get(requested, requested == str(device)):
+        raise ValueError(f'The {requested} backend needs {_NEEDS[requested]}, not {device}. Use backend="auto".')
+    if device.is_cpu and weight_format:
+        if "cpu" in built:
+            return Choice("cpu", "the CPU kernels are built")
+        if requested == "cpu":
+            raise RuntimeError(cpu.NOT_BUILT)
+        return Choice("reference", cpu.NOT_BUILT)
+    if not device.capability:
+        return Choice("reference", f"plain Paddle ops run on {device}")
+    extension.check_served(device.capability, built)
+    if requested == "portable":
+        return Choice(requested, "it was asked for")
+    if device.capability == 90:
+        return Choice("sm90", "it uses Hopper's TMA and WGMMA")
+    if device.capability != 100:
+        return Choice("portable", f"{device} has no kernels of its own")
+    if weight_format not in sm100.FORMATS:
+        if requested == "sm100":
+            raise ValueError(f"The sm100 backend runs {', '.join(sm100.FORMATS)}, not {weight_format or 'attention'}.")
+        return Choice("portable", f"sm100 has no kernels of its own for {weight_format or 'attention'}")
+    if fault := sm100_fault(weight_format):
+        return Choice("portable", f"the sm100 kernels {fault}")
+    return Choice("sm100", "its tcgen05 kernels agree with the portable ones on this GPU")
 
 
-def backend_for(requested: str, tensor: paddle.Tensor) -> str:
-    """The backend of a layer whose weights are where `tensor` is."""
-    if requested in ("auto", "cpu") and tensor.place.is_cpu_place() and cpu.is_built():
-        return "cpu"
-    if requested != "cpu":
-        return choose_backend(requested, extension.capability(tensor))
-    if tensor.place.is_cpu_place():
-        raise RuntimeError(cpu.NOT_BUILT)
-    raise ValueError(f"The cpu backend needs weights on the CPU, not on {tensor.place}.")
+def choice_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> Choice:
+    """`choose_backend` where `tensor` is. On sm100, the first call for a format checks its kernels."""
+    # The reference runs on a GPU that has no kernels, so it does not ask.
+    capability = 0 if requested == "reference" else extension.capability(tensor)
+    device = Device(capability, not capability and extension.place_of(tensor).is_cpu_place())
+    built = extension.built_targets() if capability else ["cpu"] if device.is_cpu and cpu.is_built() else []
+    return choose_backend(requested, device, weight_format, built, lambda name: self_check.fault(name, tensor))
+
+
+_settled: dict[tuple[str, int, str | None], str] = {}
+
+
+def backend_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> str:
+    """The name that `choice_for` gives, quickly enough for an operator to ask on every call."""
+    key = requested, 0 if requested == "reference" else extension.capability(tensor), weight_format
+    if isinstance(requested, str) and key in _settled:
+        return _settled[key]
+    backend = choice_for(requested, tensor, weight_format).backend
+    if key[1] and not self_check.is_pending(key[1], weight_format):
+        _settled[key] = backend
+    return backend

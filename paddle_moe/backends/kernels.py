@@ -38,7 +38,7 @@ def _packed_together(weight_format: WeightFormat) -> int:
 
 @dataclass(frozen=True)
 class KernelBackend:
-    portable: bool
+    number: int  # `Backend` in custom_ops/sm100/sm100.h
 
     def buffer_names(self, weight_format: WeightFormat) -> tuple[str, ...]:
         count = max(_packed_together(weight_format), 1)
@@ -71,7 +71,7 @@ class KernelBackend:
         return tuple(experts)
 
     def route(self, x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
-        return call_kernel("moe_route", x, *router, *_rule(config), self.portable)
+        return call_kernel("moe_route", x, *router, *_rule(config), self is not SM90)
 
     def experts(
         self,
@@ -83,7 +83,7 @@ class KernelBackend:
         routed: Experts,
         activation_scales: paddle.Tensor | None = None,
     ) -> paddle.Tensor:
-        options = int(weight_format.encoding), config.intermediate_size, swiglu_cap(config), self.portable
+        options = int(weight_format.encoding), config.intermediate_size, swiglu_cap(config), self.number
         return call_kernel("moe_experts", x, topk_ids, topk_weights, *_with_scales(routed), activation_scales, *options)
 
     def forward(
@@ -98,5 +98,8 @@ class KernelBackend:
     ) -> paddle.Tensor:
         tensors = *_with_scales(routed), *(_with_scales(shared) if shared else [None] * 4), activation_scales
         widths = config.intermediate_size, config.shared_intermediate_size
-        options = *_rule(config), int(weight_format.encoding), *widths, swiglu_cap(config), self.portable
+        options = *_rule(config), int(weight_format.encoding), *widths, swiglu_cap(config), self.number
         return call_kernel("moe_forward", x, *router, *tensors, *options)
+
+
+SM90, PORTABLE = KernelBackend(0), KernelBackend(1)

@@ -5,7 +5,7 @@ import argparse
 import paddle
 
 from paddle_moe import extension
-from paddle_moe.backends import backend_for
+from paddle_moe.backends import choice_for, cpu
 from paddle_moe.formats import FORMATS
 
 
@@ -22,7 +22,10 @@ def describe_device() -> str:
 
 def run(args: argparse.Namespace) -> None:
     print(f"versions: {extension.environment()}")
-    print(f"kernels:  {', '.join(f'sm{target}' for target in extension.built_targets()) or 'not built'}")
+    built = [f"sm{target}" for target in extension.built_targets()] + ["cpu"] * cpu.is_built()
+    print(f"kernels:  {', '.join(built) or 'not built'}")
     print(f"device:   {describe_device()}")
-    for name in FORMATS:
-        print(f"{name + ':':9} {backend_for('auto', paddle.empty([1], 'uint8'))} backend")
+    print("backends:")
+    for name in (*FORMATS, None):
+        backend, reason = choice_for("auto", paddle.empty([1], "uint8"), name)
+        print(f"  {name or 'attention':11}{backend:10}({reason})")

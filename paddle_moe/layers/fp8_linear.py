@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe.backends import cpu
+from paddle_moe.backends import BACKENDS, cpu
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.config import WIDTH_MULTIPLE
 from paddle_moe.dispatch import call_kernel, call_reference, untraced, without_backward
@@ -18,6 +18,8 @@ class FP8Linear(QuantizedLayer):
     It holds zeros on the default device until `set_state_dict` fills it. The state dict has `weight` (uint8 codes,
     [out, in]), `weight_scale_inv` and, unless `bias_attr` is False, a float32 `bias`.
     """
+
+    weight_format = "fp8"
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ def _forward(layer: FP8Linear, x: paddle.Tensor) -> paddle.Tensor:
         return without_backward(call_reference, gemm.fp8_linear, *tensors)
     if layer.backend == "cpu":
         return without_backward(cpu.fp8_linear, *tensors)
-    return without_backward(call_kernel, "fp8_linear", *tensors, layer.backend == "portable")
+    return without_backward(call_kernel, "fp8_linear", *tensors, BACKENDS[layer.backend].number)
 
 
 def _check_features(in_features: int, out_features: int) -> None:

@@ -39,7 +39,7 @@ class FusedMoE(QuantizedLayer):
     Attributes:
         config: The layer's `MoEConfig`.
         weight_format: The name of the arithmetic, which is the same on every backend.
-        backend: What runs it on its present device: "sm90", "portable", "cpu" or "reference".
+        backend: What runs it on its present device: "sm90", "sm100", "portable", "cpu" or "reference".
         shard: The part that this process holds.
     """
 

@@ -31,6 +31,8 @@ class QuantizedLayer(paddle.nn.Layer):
     `_unpack`. The buffers may depend on `backend`.
     """
 
+    weight_format: str
+
     def __init__(self, backend: str) -> None:
         super().__init__()
         self._requested_backend = backend
@@ -48,14 +50,14 @@ class QuantizedLayer(paddle.nn.Layer):
     def _adopt(self, state: State) -> None:
         """Choose the backend for where a checked state dict is, and make the buffers, sharing memory if they can."""
         probe = next(iter(state.values())) if state else paddle.empty([1], "uint8")
-        self.backend = backend_for(self._requested_backend, probe)
+        self.backend = backend_for(self._requested_backend, probe, self.weight_format)
         buffers = self._pack(state)
         self._buffers.clear()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
 
     def _adopt_zeros(self) -> None:
-        backend_for(self._requested_backend, paddle.empty([1], "uint8"))
+        backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
         self._adopt({name: paddle.zeros(*spec) for name, spec in self._state_specs().items()})
 
     def _anchor(self) -> paddle.Tensor:
@@ -115,7 +117,7 @@ class QuantizedLayer(paddle.nn.Layer):
             return
         probe = paddle.zeros([1], "uint8").to(device)
         if probe._place_str != self._anchor()._place_str:
-            backend_for(self._requested_backend, probe)
+            backend_for(self._requested_backend, probe, self.weight_format)
             self._adopt({name: tensor.to(device) for name, tensor in self._unpack().items()})
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.jit.marker import unified
 
-from paddle_moe import dispatch, extension
+from paddle_moe import dispatch
+from paddle_moe.backends import backend_for
 from paddle_moe.checks import FP8, check_choice, check_int, check_tensor
 from paddle_moe.reference import attention as reference
 
@@ -103,18 +105,11 @@ class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
             raise ValueError(f"{name} must have from 1 to {LONGEST // self.block_size} columns, not {width}")
 
 
+@unified
 def _run(name: str, backend: str, *args: Any) -> Any:
-    function = getattr(reference, name)
-    if backend == "auto":
-        return dispatch.run(name, function, *args)
-    check_choice("backend", backend, BACKENDS)
-    if backend == "reference":
-        return dispatch.without_backward(dispatch.call_reference, function, *args)
-    capability = extension.capability(args[0])
-    if not capability or (backend == "sm90" and capability != 90):
-        needed = "a Hopper GPU" if backend == "sm90" else "an NVIDIA GPU"
-        raise ValueError(f"backend {backend!r} needs {needed}; 'auto' runs on every device")
-    return dispatch.run(name, function, *args)
+    if backend_for(backend, args[0]) in ("sm90", "portable"):
+        return dispatch.without_backward(dispatch.call_kernel, name, *args)
+    return dispatch.without_backward(dispatch.call_reference, getattr(reference, name), *args)
 
 
 def attend(

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe import dispatch, extension
-from paddle_moe.backends import choose_backend, cpu
+from paddle_moe import dispatch
+from paddle_moe.backends import BACKENDS, backend_for, cpu
 from paddle_moe.checks import FP8, MAX_PAIRS, SCALE_TYPES, check_choice, check_codes_and_scales, check_int, check_tensor
 from paddle_moe.reference.fp8 import num_blocks
 
@@ -52,7 +52,8 @@ def _run(
         check_tensor("masked_m" if masked else "m_indices", groups, (paddle.int32,), a_rows[:1], a_codes)
     if addend is not None:
         check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
-    options = expected_rows, choose_backend("auto", extension.capability(a_codes)) == "portable"
+    backend = BACKENDS[backend_for("auto", a_codes, "fp8_ue8m0" if a_packed and b_packed else "fp8")]
+    options = expected_rows, getattr(backend, "number", 0)
     dispatch.run("fp8_gemm", cpu.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
 
 

@@ -10,7 +10,7 @@ import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.backends import cpu
+from paddle_moe.backends import backend_for, cpu
 from paddle_moe.checks import (
     FLOAT_TYPES,
     FP8,
@@ -69,6 +69,11 @@ def _check_weights(
 def _quantize(*args: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
     codes, scales = dispatch.run("quantize_fp4", reference.quantize_fp4, *args)
     return codes, scales
+
+
+def _multiply(*args: Any) -> paddle.Tensor:
+    sm100 = backend_for("auto", args[0], "nvfp4_w4a4") == "sm100"
+    return dispatch.run("fp4_group_mm", cpu.fp4_group_mm, *args, sm100)
 
 
 @unified
@@ -201,7 +206,7 @@ def cutlass_fp4_group_mm(
         offsets.append(params.get(key))
         check_shape_among(f'params["{key}"]', offsets[-1], _INT32, [[experts], [experts + 1]], a_fp4)
     tensors = a_fp4, b_fp4, a_blockscale, b_blockscale, alphas, *offsets
-    return dispatch.run("fp4_group_mm", cpu.fp4_group_mm, *tensors, dtype_name(out_dtype) == "float16")
+    return _multiply(*tensors, dtype_name(out_dtype) == "float16")
 
 
 @unified
@@ -254,7 +259,7 @@ def cutlass_moe_fp4(
         quantized: tuple[paddle.Tensor, paddle.Tensor], codes: paddle.Tensor, *scales: paddle.Tensor
     ) -> paddle.Tensor:
         tensors = quantized[0], codes, quantized[1], *scales, offsets, scale_offsets
-        return dispatch.run("fp4_group_mm", cpu.fp4_group_mm, *tensors, a.dtype == paddle.float16)
+        return _multiply(*tensors, a.dtype == paddle.float16)
 
     both = product(_quantize(a, a1_gscale, offsets, scale_offsets, row_tokens, False), w1_fp4, w1_blockscale, w1_alphas)
     down = product(_quantize(both, a2_gscale, offsets, scale_offsets, None, True), w2_fp4, w2_blockscale, w2_alphas)

@@ -41,7 +41,7 @@ def normal(
 
 def low_latency(local: LocalExperts, recv_x: Quantized, counts: paddle.Tensor, expected_rows: int) -> paddle.Tensor:
     anchor = _anchor(local)
-    check_choice("The backend for the low-latency layout", local.backend, ("sm90", "cpu", "reference"))
+    check_choice("The backend for the low-latency layout", local.backend, ("sm90", "sm100", "cpu", "reference"))
     experts, capacity = _check_quantized(local, recv_x, [len(local.shard.experts), "capacity"])
     check_int("the capacity of recv_x", capacity, 0, MAX_PAIRS // experts)
     check_tensor("recv_count", counts, (paddle.int32,), [experts], anchor)

@@ -55,18 +55,17 @@ class LocalExperts(NamedTuple):
         expected_rows: int,
     ) -> paddle.Tensor:
         """bf16 [tokens, hidden] for FP8 tokens that fill whole blocks. An expert gets about `expected_rows` of them."""
-        options = expected_rows, self.backend != "sm90"
-        return self._run_on_fp8("quantized_experts", (codes, scales, ids, weights), options)
+        return self._run_on_fp8("quantized_experts", (codes, scales, ids, weights), expected_rows)
 
     def masked_experts(
         self, codes: paddle.Tensor, scales: paddle.Tensor, counts: paddle.Tensor, expected_rows: int
     ) -> paddle.Tensor:
-        return self._run_on_fp8("masked_experts", (codes, scales, counts), (expected_rows,))
+        return self._run_on_fp8("masked_experts", (codes, scales, counts), expected_rows)
 
-    def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], kernel_options: tuple[Any, ...]) -> paddle.Tensor:
+    def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], expected_rows: int) -> paddle.Tensor:
         config = self.shard.routed_config
         if self.backend in ("reference", "cpu"):
             on_rounded = BACKENDS[self.backend].experts_on_rounded
             return self.run(name, *inputs, self.routed, config, self.weight_format, on_rounded)
-        limit = swiglu_cap(config)
-        return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), limit, *kernel_options)
+        options = swiglu_cap(config), expected_rows, BACKENDS[self.backend].number
+        return self.run(name, *inputs, self.routed, int(self.weight_format.encoding), *options)

@@ -45,7 +45,7 @@ def fp8_gemm(
     addend: paddle.Tensor | None,
     out: paddle.Tensor,
     expected_rows: int,
-    portable: bool,
+    backend: int,
     product: Product = fp8_weights.product,
 ) -> paddle.Tensor:
     """Fills and returns `out`, but for rows that have no group."""

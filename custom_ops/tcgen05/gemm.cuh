@@ -1,0 +1,110 @@
+// A grouped GEMM from CUTLASS's sm100 collectives, set up as in its examples 75 (block-scaled) and 81 (blockwise).
+// Each instantiation has a file to itself, since it takes long to compile.
+#pragma once
+
+#include <cutlass/cutlass.h>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/group_array_problem_shape.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+#include "sm100/arguments.cuh"
+
+namespace paddle_moe {
+
+using RowMajors = cutlass::layout::RowMajor*;  // A pointer tells the builders that each group has its own strides.
+using ColumnMajors = cutlass::layout::ColumnMajor*;
+
+template <Scaling kScaling>
+struct Recipe;
+
+template <>
+struct Recipe<Scaling::kBlockwise> {
+  using Arrays = GroupArrays<Scaling::kBlockwise>;
+  using Class = cutlass::arch::OpClassTensorOp;
+  using Element = Arrays::Code;
+  using LayoutA = cute::tuple<RowMajors, Arrays::LayoutA*>;
+  using LayoutB = cute::tuple<ColumnMajors, Arrays::LayoutB*>;
+  using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100;
+};
+
+template <>
+struct Recipe<Scaling::kMxFp8> {
+  using Class = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Element = cutlass::mx_float8_t<cutlass::float_e4m3_t>;
+  using LayoutA = RowMajors;
+  using LayoutB = ColumnMajors;
+  using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100;
+};
+
+template <>
+struct Recipe<Scaling::kNvfp4> {
+  using Class = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Element = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
+  using LayoutA = RowMajors;
+  using LayoutB = ColumnMajors;
+  using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100;
+};
+
+inline void CheckCutlass(cutlass::Status status) {
+  if (status == cutlass::Status::kSuccess) return;
+  throw std::runtime_error(std::string("paddle_moe: CUTLASS: ") + cutlassGetStatusString(status));
+}
+
+// A static instance enters the GEMM in Sm100Gemms.
+template <Scaling kScaling, FloatType kOutputType>
+struct Tcgen05Gemm {
+  using Parts = Recipe<kScaling>;
+  using Arrays = GroupArrays<kScaling>;
+  using Output = std::tuple_element_t<int(kOutputType), std::tuple<cutlass::bfloat16_t, cutlass::half_t, float>>;
+  static constexpr int kInputAlignment = 128 / cutlass::sizeof_bits<typename Arrays::Code>::value;
+  static constexpr int kOutputAlignment = 16 / sizeof(Output);
+
+  // The smallest tile that all three kinds have, and 128 bytes deep: experts seldom have rows for two SMs.
+  using Tile = cute::Shape<cute::_128, cute::_128, cute::Int<8 * kInputAlignment>>;
+  using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
+
+  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, typename Parts::Class, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
+      float, float, void, RowMajors, kOutputAlignment, Output, RowMajors, kOutputAlignment,
+      cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm>::CollectiveOp;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, typename Parts::Class, typename Parts::Element, typename Parts::LayoutA, kInputAlignment,
+      typename Parts::Element, typename Parts::LayoutB, kInputAlignment, float, Tile, Cluster,
+      cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
+      typename Parts::Schedule>::CollectiveOp;
+  using Gemm = cutlass::gemm::device::GemmUniversalAdapter<
+      cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<GemmShape>, Mainloop, Epilogue>>;
+
+  Tcgen05Gemm() { Sm100Gemms()[int(kScaling)][int(kOutputType)] = &Run; }
+
+  // The host has no shapes, so CUTLASS starts a block on each SM and these find their tiles.
+  static typename Gemm::Arguments ArgumentsOf(const Arrays& arrays, int num_groups) {
+    typename Gemm::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGrouped,
+                                       {num_groups, arrays.shapes, nullptr}};
+    arguments.mainloop = {arrays.a,        arrays.a_strides, arrays.b,        arrays.b_strides,
+                          arrays.a_scales, arrays.a_layouts, arrays.b_scales, arrays.b_layouts};
+    arguments.epilogue.ptr_D = reinterpret_cast<Output**>(arrays.d);
+    arguments.epilogue.dD = arrays.d_strides;
+    arguments.epilogue.thread.alpha_ptr_array = arrays.alphas;
+    arguments.epilogue.thread.dAlpha = {cute::_0{}, cute::_0{}, 1};
+    arguments.hw_info.device_id = CurrentDevice().index;
+    arguments.hw_info.sm_count = CurrentDevice().num_sms;
+    return arguments;
+  }
+
+  static void Run(const GemmArguments& given, Scratch& scratch, cudaStream_t stream) {
+    const typename Gemm::Arguments arguments = ArgumentsOf(Arrays::Of(given), given.num_groups);
+    void* const workspace = scratch.Take<uint8_t>(Gemm::get_workspace_size(arguments));
+    if (!scratch.allocated()) return;
+    Gemm gemm;
+    CheckCutlass(Gemm::can_implement(arguments));
+    CheckCutlass(gemm.initialize(arguments, workspace, stream));
+    // Not as a programmatic dependent: the tile scheduler reads the shapes before it would wait.
+    CheckCutlass(gemm.run(stream));
+  }
+};
+
+}  // namespace paddle_moe
