@@ -161,7 +161,9 @@ def _write_rows(cache: Tensor, index: tuple[Tensor, ...], rows: Tensor, scale: T
         return
     codes = to_fp8(rows / scale.unsqueeze(1))
     if paddle.in_dynamic_mode():
-        paddle.index_put_(cache.view("int8"), index, codes.view("int8"))
+        written = paddle.index_put_(cache.view("int8"), index, codes.view("int8"))
+        if written.data_ptr() != cache.data_ptr():  # A plug-in without this kernel has the CPU write into a copy.
+            cache.copy_(written.view(FP8), False)
     else:  # Without views the whole cache is cast and cast back, which turns NaN in unused rows into 448.
         paddle.assign(paddle.index_put(cache.astype("float16"), index, codes.astype("float16")).astype(FP8), cache)
 

@@ -44,7 +44,7 @@ def _levels(magnitudes: paddle.Tensor, scales: paddle.Tensor, global_scale: padd
 
 def _pack(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
     negative = (blocks + blocks.reciprocal() < 0).astype("float32")  # -0 too
-    codes = (paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels / 2 + 4) + 8 * negative).flatten(1)
+    codes = (paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels * 0.5 + 4) + 8 * negative).flatten(1)
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).astype("uint8")
 
 

@@ -115,7 +115,7 @@ def sample(
     mass = weights.sum(axis=1, keepdim=True)
 
     # Those below this share of the mean hold less than half of what top-p leaves out.
-    least = (1 - top_p.astype("float64")) / 2 * weights.mean(axis=1, keepdim=True)
+    least = (1 - top_p.astype("float64")) * 0.5 * weights.mean(axis=1, keepdim=True)
     needed = _keep((weights > least).astype("int32").sum(axis=1, keepdim=True), top_p < 1).astype("int64")
     if top_k is not None:
         needed = paddle.where(_limits_row(_column(top_k), weights), _column(top_k), needed)
