@@ -32,14 +32,21 @@ def main() -> int:
     rows = {row["name"]: row for row in json.loads(args.out.read_text())} if args.out and args.out.exists() else {}
     harness.share_stream()
     failures = 0
+    # These come from the H100's limits and from Hopper's plans.
+    left_out = () if "H100" in torch.cuda.get_device_name() else ("floor_us", "scratch_mb")
     for case in chosen:
         torch.manual_seed(0)
         try:
-            rows[case.name] = {"name": case.name, **case.run()}
+            rows[case.name] = {
+                "name": case.name,
+                **{key: value for key, value in case.run().items() if key not in left_out},
+            }
         except AssertionError:
             failures += 1
             rows.pop(case.name, None)
             print(f"{case.name} gave a wrong result:\n{traceback.format_exc(limit=-1)}")
+        except (MemoryError, torch.OutOfMemoryError):
+            print(f"{case.name} does not fit in this GPU's memory")
         else:
             print(*rows[case.name].values(), flush=True)
         if args.out:

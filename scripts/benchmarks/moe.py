@@ -37,6 +37,7 @@ H100 = roofline.Limits(3.18e6, 1487e6)  # measured: a plain read, and a dense FP
 H100_BF16 = H100._replace(flops_per_us=783e6)
 WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16}
 E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+FP4_MULTIPLIERS = 6 / 2688, 16 / 2688  # the range of the tokens and of the SwiGLU's output
 COLD_BYTES = 200e6
 SAMPLED_ROWS = 64
 
@@ -60,7 +61,7 @@ def _release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "sm90") -> list[FusedMoE]:
+def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "auto") -> list[FusedMoE]:
     layers, hidden = _copies(config, name, backend), config.hidden_size
     width, shared_width = config.intermediate_size, config.shared_intermediate_size
     if not layers:
@@ -72,8 +73,9 @@ def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "sm
         )
         gate_up, down = _normal(config.num_experts, 2 * width, hidden), _normal(config.num_experts, hidden, width)
         shared = (_normal(2 * shared_width, hidden), _normal(hidden, shared_width)) if shared_width else (None, None)
+        scales = paddle.to_tensor(FP4_MULTIPLIERS, "float32") if FORMATS[name].calibrated else None
         layers.append(
-            FusedMoE.from_weights(config, router, gate_up, down, None, shared[0], shared[1], None, name, backend)
+            FusedMoE.from_weights(config, router, gate_up, down, None, shared[0], shared[1], scales, name, backend)
         )
     return layers[:count]
 
@@ -87,17 +89,30 @@ def draw_routing(config: MoEConfig, tokens: int, skew: str = "uniform") -> tuple
     return merits.topk(config.top_k).indices, torch.rand(tokens, config.top_k, device="cuda").softmax(dim=1)
 
 
-def round_rows(rows: torch.Tensor) -> torch.Tensor:
+def _round_to_fp4(rows: torch.Tensor, multiplier: float) -> torch.Tensor:
+    blocks, factor = rows.unflatten(1, (-1, 16)), 1 / torch.tensor(multiplier)
+    amax = blocks.abs().amax(dim=2, keepdim=True)
+    scales = (factor * (amax / torch.full_like(amax, 6))).clamp(max=448).to(torch.float8_e4m3fn).float()
+    levels = (blocks * torch.where(scales > 0, factor.to(rows.device) / scales, 0)).clamp(-6, 6)
+    steps = (levels.abs() / 2).floor().clamp(0.5, 2)
+    return ((levels / steps).round() * steps * scales * multiplier).flatten(1)
+
+
+def round_rows(rows: torch.Tensor, name: str = "fp8", product: int = 0) -> torch.Tensor:
+    if not name.startswith("fp8"):
+        return _round_to_fp4(rows, FP4_MULTIPLIERS[product]) if FORMATS[name].calibrated else rows
     blocks = F.pad(rows, (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
     amax = blocks.abs().amax(dim=2, keepdim=True).clamp(min=1e-10)
+    if name == "fp8_ue8m0":
+        amax = 448 * (amax.double() / 448).log2().ceil().exp2().float()
     return ((blocks * 448 / amax).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(1)[:, : rows.shape[1]]
 
 
 def dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
-    if name == "fp8":
+    if name.startswith("fp8"):
         expanded = scales[0].repeat_interleave(128, 0).repeat_interleave(128, 1)
         return codes.view(torch.float8_e4m3fn).float() * expanded[: codes.shape[0], : codes.shape[1]]
-    if name == "nvfp4":
+    if name.startswith("nvfp4"):
         values = torch.tensor(E2M1, device="cuda")[torch.stack([codes & 15, codes >> 4], 2).flatten(1).int()]
         return values * (scales[0].view(torch.float8_e4m3fn).float() * scales[1]).repeat_interleave(16, 1)
     return codes.float() * (scales[0][:, None] if scales else 1)
@@ -105,11 +120,11 @@ def dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.T
 
 def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor], name: str = "fp8") -> torch.Tensor:
     """The format's result for `x`, stacked on the float32 one."""
-    rounded, split = round_rows if name == "fp8" else torch.clone, len(tensors) // 2
+    split = len(tensors) // 2
     halves = (dequantize(name, *half) for half in zip(*(tensor.chunk(2) for tensor in tensors[:split]), strict=True))
-    gate, up = (torch.stack([rounded(x), x]) @ half.T for half in halves)
+    gate, up = (torch.stack([round_rows(x, name), x]) @ half.T for half in halves)
     hidden = (F.silu(gate[0].bfloat16().float()) * up[0].bfloat16().float()).bfloat16().float()
-    output = torch.stack([rounded(hidden), F.silu(gate[1]) * up[1]]) @ dequantize(name, *tensors[split:]).T
+    output = torch.stack([round_rows(hidden, name, 1), F.silu(gate[1]) * up[1]]) @ dequantize(name, *tensors[split:]).T
     return torch.stack([output[0].bfloat16().float(), output[1]])
 
 
@@ -143,16 +158,16 @@ def _check(
 
 
 def _limits(name: str) -> roofline.Limits:
-    return H100 if name == "fp8" else H100_BF16
+    return H100 if name.startswith("fp8") else H100_BF16
 
 
 def rotate_layers(
-    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "sm90"
+    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "auto"
 ) -> list[FusedMoE]:
     """The layer for each call of a graph, from enough copies that every call's weights are cold."""
     count = config.num_experts
     expected_touched = config.top_k if skew == "same-experts" else count * (1 - (1 - config.top_k / count) ** tokens)
-    estimate = roofline.layer_work(config, tokens, expected_touched, whole, WEIGHT_BYTES[name])
+    estimate = roofline.layer_work(config, tokens, expected_touched, whole, WEIGHT_BYTES[name.partition("_")[0]])
     num_calls = min(max(round(4000 / _limits(name).floor_us(estimate)[0]), 1), 16)
     copies = min(math.ceil(COLD_BYTES / estimate.bytes) + (estimate.bytes < COLD_BYTES), num_calls)
     layers = _layers(config, copies, name, backend)
@@ -160,7 +175,7 @@ def rotate_layers(
 
 
 def _run(
-    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "sm90"
+    config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "auto"
 ) -> Row:
     count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole, name, backend)
     calls, inputs = [], []
@@ -181,7 +196,10 @@ def _run(
     plan = extension.kernels().moe_plan(tokens, *shape, FORMATS[name].encoding, backend == "portable", sms)
     return measure(calls, check, flush_cache=False) | {
         "floor_us": round(
-            _limits(name).floor_us(roofline.layer_work(config, tokens, touched, whole, WEIGHT_BYTES[name]))[0], 1
+            _limits(name).floor_us(
+                roofline.layer_work(config, tokens, touched, whole, WEIGHT_BYTES[name.partition("_")[0]])
+            )[0],
+            1,
         ),
         "scratch_mb": round(plan["scratch_bytes"] / 1e6, 1),
     }
@@ -211,6 +229,11 @@ def cases() -> Iterator[Case]:
                 yield Case(
                     f"layer-{name}/{model}/{tokens}", functools.partial(_run, (MODELS | WIDE)[model], tokens, name=name)
                 )
+    # SGLang's NVFP4 benchmark on the B200, and DeepSeek's experts, which are those turned round.
+    for model, config in (WIDE | {"E256-H7168-I2048": UNTUNED["DeepSeek-V3"][0]}).items():
+        for name in ("nvfp4_w4a4", "fp8", "fp8_ue8m0"):
+            for tokens in [4 << step for step in range(10)] if name == "nvfp4_w4a4" else [4, 128, 2048]:
+                yield Case(f"blackwell-{name}/{model}/{tokens}", functools.partial(_run, config, tokens, name=name))
     for name in WEIGHT_BYTES:
         for model in ("ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"):
             for tokens in (1, 128, 8192):

@@ -13,6 +13,7 @@ from paddle.distributed.communication.group import Group
 from benchmarks import moe
 from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig
+from paddle_moe.backends import backend_for
 from paddle_moe.formats import FORMATS
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.shard import Shard
@@ -125,11 +126,12 @@ def _forward(ranks: int, tokens: int, capacity: int | None) -> Row:
 
 
 def cases() -> Iterator[Case]:
-    for rows in (8, 32, 128):
+    has_low_latency = backend_for("auto", paddle.empty([1]), "fp8") != "portable"
+    for rows in (8, 32, 128) if has_low_latency else ():
         yield Case(f"deepep-low-latency/32x{rows}", functools.partial(_low_latency, 32, rows))
     yield Case("deepep-normal/8x4096", functools.partial(_normal, 8, 4096))
     for ranks in (8, 64, 256):
-        if ranks > 8:  # 32 tokens on each rank
+        if ranks > 8 and has_low_latency:  # 32 tokens on each rank
             yield Case(
                 f"deepep-low-latency/{256 // ranks}x{ranks}", functools.partial(_low_latency, 256 // ranks, ranks)
             )
