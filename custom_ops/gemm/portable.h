@@ -14,7 +14,8 @@ struct PortableProblem {
   PlainOutput output;
   bool gated;  // the weights are gate's and up's, and the output is their SwiGLU in bf16
   float limit;
-  RowValues bias;  // 16-bit; added before the SwiGLU
+  RowValues bias;    // 16-bit; added before the SwiGLU
+  int likely_tiles;  // of the list, or 0 if there may be far fewer than the output has room for
 };
 
 struct Bf16Rows {

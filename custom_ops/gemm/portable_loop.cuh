@@ -1,7 +1,7 @@
 // The portable main loop: the `stream` loop's warp, widened to 32 weight rows by 64 input rows.
 //
 // Weights go from global memory straight to the lane that decodes them. The block's four warps share the input rows,
-// which are decoded once into shared memory. Both are requested one step ahead.
+// which are decoded once into shared memory. Both are requested one stage ahead: a step, or a scale block.
 //
 // A Weights class serves a lane's two duos, and an Inputs class a quarter of each step of one row. Each has Params, and
 // a Raw that `Load(step)` returns and `Decode` takes.
@@ -17,6 +17,10 @@ namespace paddle_moe {
 
 constexpr int kPortableThreads = 128;
 constexpr int kPortableDuos = 64;
+
+__host__ __device__ inline int ItemsPerTile(const PortableProblem& problem) {
+  return problem.tile_rows / kPortableTileRows * CeilDiv(problem.output.columns >> !problem.gated, kPortableDuos);
+}
 
 // Where a lane's weights are.
 struct LanePlace {
@@ -80,40 +84,92 @@ class Bf16Inputs {
   int blocks_;
 };
 
+template <int kSteps>
 struct PortableStage {
-  alignas(16) uint4 rows[kPortableTileRows][9];  // The ninth vector spreads rows over the banks.
+  alignas(16) uint4 rows[kPortableTileRows][8 * kSteps + 1];  // The last vector spreads rows over the banks.
   alignas(8) float scales[kPortableTileRows];
 };
 
 using PortableTotals = float[2][kPortableTileRows / 2];
 
-// With Weights::kBlockScaled, each step's product is scaled by its row's and its weights' scales.
-template <typename Weights>
-__device__ __forceinline__ void MultiplyStage(const Fragments (&weights)[2], float2 weight_scales,
-                                              const PortableStage& stage, int num_rows, PortableTotals& totals) {
+// With Weights::kBlockScaled, the stage's product is scaled by its rows' and its weights' scales.
+template <typename Weights, int kSteps>
+__device__ __forceinline__ void MultiplyStage(const Fragments (&weights)[kSteps][2], float2 weight_scales,
+                                              const PortableStage<kSteps>& stage, int num_rows,
+                                              PortableTotals& totals) {
   const int lane = threadIdx.x % 32;
+  // Two tiles of 8 rows at a time, since it takes four independent sums to hide the MMA's latency.
 #pragma unroll
-  for (int tile = 0; tile < kPortableTileRows / 8; ++tile) {
-    if (tile % 2 == 0 && 8 * tile >= num_rows) break;
-    const auto input = *reinterpret_cast<const Halves<16>*>(&stage.rows[8 * tile + lane / 4][lane % 4 * 2]);
+  for (int first = 0; first < kPortableTileRows / 8; first += 2) {
+    if (8 * first >= num_rows) break;
+    float partials[4][4] = {};  // [2 tile + duo]
+    const auto total = [&](int i) -> float (&)[4] {
+      return reinterpret_cast<float (&)[4]>(totals[i % 2][4 * (first + i / 2)]);
+    };
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      auto& total = reinterpret_cast<float (&)[4]>(totals[i][4 * tile]);
-      float partial[4] = {};
+    for (int part = 0; part < 2 * kSteps; ++part) {
+      const int vector = part / 2 * 8 + lane % 4 * 2 + part % 2;
+      const Halves<8> inputs[2] = {BitCast<Halves<8>>(stage.rows[8 * first + lane / 4][vector]),
+                                   BitCast<Halves<8>>(stage.rows[8 * first + 8 + lane / 4][vector])};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        Mma16x8x16<typename Weights::Element>(Weights::kBlockScaled ? partial : total, weights[i][j],
-                                              input.pairs[2 * j], input.pairs[2 * j + 1]);
-      }
-      if constexpr (Weights::kBlockScaled) {
-        const float2 row_scales = reinterpret_cast<const float2*>(stage.scales)[4 * tile + lane % 4];
-#pragma unroll
-        for (int k = 0; k < 4; ++k)
-          total[k] =
-              fmaf(partial[k], (k % 2 ? row_scales.y : row_scales.x) * (k / 2 ? weight_scales.y : weight_scales.x),
-                   total[k]);
+      for (int k = 0; k < 8; ++k) {
+        const int i = k % 4, j = k / 4;
+        Mma16x8x16<typename Weights::Element>(Weights::kBlockScaled ? partials[i] : total(i),
+                                              weights[part / 2][i % 2][part % 2 * 2 + j], inputs[i / 2].pairs[2 * j],
+                                              inputs[i / 2].pairs[2 * j + 1]);
       }
     }
+#pragma unroll
+    for (int i = 0; Weights::kBlockScaled && i < 4; ++i) {
+      const float2 row_scales = reinterpret_cast<const float2*>(stage.scales)[4 * (first + i / 2) + lane % 4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const float factor = (k % 2 ? row_scales.y : row_scales.x) * (k / 2 ? weight_scales.y : weight_scales.x);
+        total(i)[k] = fmaf(partials[i][k], factor, total(i)[k]);
+      }
+    }
+  }
+}
+
+// The whole block calls this. `parity` says which of the stages is free, and lasts from tile to tile.
+template <typename Weights, typename Inputs, int kSteps>
+__device__ __forceinline__ void MultiplyTile(const Weights& weights, const Inputs (&inputs)[2], int num_rows, int steps,
+                                             PortableStage<kSteps> (&stages)[2], int& parity, PortableTotals& totals) {
+  const int own_row = threadIdx.x / 4, quarter = threadIdx.x % 4;
+  typename Weights::Raw raw_weights[kSteps];
+  typename Inputs::Raw raw_inputs[kSteps][2];
+  const auto load = [&](int first_step) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      raw_weights[step] = weights.Load(first_step + step);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (32 * i < num_rows) raw_inputs[step][i] = inputs[i].Load(first_step + step);
+      }
+    }
+  };
+  load(0);
+#pragma unroll 1
+  for (int first_step = 0; first_step < steps; first_step += kSteps, parity ^= 1) {
+    PortableStage<kSteps>& stage = stages[parity];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (32 * i >= num_rows) break;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        *reinterpret_cast<Halves<16>*>(&stage.rows[own_row + 32 * i][8 * step + 2 * quarter]) =
+            inputs[i].Decode(raw_inputs[step][i]);
+      }
+      if constexpr (Weights::kBlockScaled)
+        stage.scales[own_row + 32 * i] = inputs[i].Scale(raw_inputs[0][i], first_step);
+    }
+    Fragments fragments[kSteps][2];
+    float2 weight_scales;
+#pragma unroll
+    for (int step = kSteps - 1; step >= 0; --step) weight_scales = weights.Decode(raw_weights[step], fragments[step]);
+    load(first_step + kSteps < steps ? first_step + kSteps : first_step);
+    __syncthreads();
+    MultiplyStage<Weights>(fragments, weight_scales, stage, num_rows, totals);
   }
 }
 
@@ -165,12 +221,12 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
     PortableKernel(const __grid_constant__ PortableProblem problem,
                    const __grid_constant__ typename Weights::Params weight_params,
                    const __grid_constant__ typename Inputs::Params input_params, int steps) {
-  __shared__ PortableStage stages[2];
+  __shared__ PortableStage<Weights::kBlockScaled ? kScaleBlock / kStepDepth : 1> stages[2];
   WaitForPreviousKernel();
   ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
   const int own_row = threadIdx.x / 4, quarter = threadIdx.x % 4;
   const uint32_t parts = problem.tile_rows / kPortableTileRows;
-  const uint32_t per_tile = parts * CeilDiv(problem.output.columns >> !problem.gated, kPortableDuos);
+  const uint32_t per_tile = ItemsPerTile(problem);
   const uint32_t num_items = problem.tiles.counters->num_tiles * per_tile;
   int parity = 0;
   for (uint32_t item = blockIdx.x; item < num_items; item += gridDim.x) {
@@ -187,29 +243,11 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
     // The last row stands in for those past the end, whose results nobody stores.
     const Inputs inputs[2] = {{input_params, run.group, first_row + min(own_row, num_rows - 1), quarter},
                               {input_params, run.group, first_row + min(own_row + 32, num_rows - 1), quarter}};
-    auto raw_weights = weights.Load(0);
-    typename Inputs::Raw raw_inputs[2] = {inputs[0].Load(0), inputs[1].Load(0)};
     PortableTotals totals = {};
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, parity ^= 1) {
-      const int next = min(step + 1, steps - 1);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (32 * i >= num_rows) break;
-        *reinterpret_cast<Halves<16>*>(&stages[parity].rows[own_row + 32 * i][2 * quarter]) =
-            inputs[i].Decode(raw_inputs[i]);
-        if constexpr (Weights::kBlockScaled)
-          stages[parity].scales[own_row + 32 * i] = inputs[i].Scale(raw_inputs[i], step);
-      }
-      Fragments fragments[2];
-      const float2 weight_scales = weights.Decode(raw_weights, fragments);
-      raw_weights = weights.Load(next);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (32 * i < num_rows) raw_inputs[i] = inputs[i].Load(next);
-      }
-      __syncthreads();
-      MultiplyStage<Weights>(fragments, weight_scales, stages[parity], num_rows, totals);
+    if (num_rows > kPortableTileRows - 16) {  // With a constant, the loop has no branch.
+      MultiplyTile(weights, inputs, kPortableTileRows, steps, stages, parity, totals);
+    } else {
+      MultiplyTile(weights, inputs, num_rows, steps, stages, parity, totals);
     }
     DuoValues factors;
 #pragma unroll
@@ -218,11 +256,13 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
   }
 }
 
-// More blocks than are resident, so that those with short tiles make room for others.
+// More blocks than are resident, so that those with short tiles make room for others. One for each item is best, since
+// those that share weights then start together.
 template <typename Weights, typename Inputs>
 void LaunchPortable(const PortableProblem& problem, const typename Weights::Params& weights,
                     const typename Inputs::Params& inputs, int depth, cudaStream_t stream) {
-  const unsigned blocks = 4 * Weights::kBlocksPerSm * CurrentDevice().num_sms;
+  const unsigned blocks =
+      std::max(4 * Weights::kBlocksPerSm * CurrentDevice().num_sms, problem.likely_tiles * ItemsPerTile(problem));
   Launch<PortableKernel<Weights, Inputs>>({blocks, kPortableThreads}, stream, problem, weights, inputs,
                                           CeilDiv(depth, kStepDepth));
 }

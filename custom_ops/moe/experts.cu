@@ -107,8 +107,10 @@ void RunPortable(const ExpertsParams& params, const ExpertsPlan& plan, const Til
   const RowConversion& hidden = parts.hidden;
   const PlainOutput gated{const_cast<void*>(hidden.input), hidden.num_rows, hidden.width, hidden.width,
                           FloatType::kBf16};
-  const PortableProblem gate_up{parts.prepared.tiles, plan.tile_rows, gated, true, params.limit};
-  const PortableProblem down{parts.prepared.tiles, plan.tile_rows, parts.rows};
+  const int tiles =
+      params.shape.pairs() / plan.tile_rows + std::min<int64_t>(params.shape.num_experts, params.shape.pairs()) / 2;
+  const PortableProblem gate_up{parts.prepared.tiles, plan.tile_rows, gated, true, params.limit, {}, tiles};
+  const PortableProblem down{parts.prepared.tiles, plan.tile_rows, parts.rows, false, 0, {}, tiles};
   if (const WeightFormat format = params.shape.format; IsPacked(format)) {
     const Bf16Rows tokens{parts.tokens.values, RoundUp(params.shape.hidden, kScaleBlock), parts.prepared.row_tokens};
     LaunchPortablePacked(gate_up, format, params.packed_gate_up, tokens, stream);
