@@ -7,7 +7,7 @@
 namespace paddle_moe {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kBlocksPerSm = 8;
 constexpr int kWarpColumns = 256;
 constexpr int kBatch = 9;  // rows in flight: eight choices and a shared expert
 
@@ -21,7 +21,7 @@ struct CombineParams {
   FloatType output_type;
 };
 
-__global__ void __launch_bounds__(kThreads, 8) CombineKernel(const __grid_constant__ CombineParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __grid_constant__ CombineParams params) {
   const int lane = threadIdx.x % 32, parts = CeilDiv(uint32_t(params.columns), kWarpColumns);
   const uint32_t unit = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, token = unit / parts;
   const int first_column = unit % parts * kWarpColumns, column = first_column + 8 * lane;
@@ -83,7 +83,11 @@ void LaunchCombine(const ExpertsParams& experts, const PlainOutput& rows, const 
                              experts.output,
                              experts.output_type};
   const int64_t units = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kWarpColumns);
-  Launch<CombineKernel>({unsigned(CeilDiv(units, kThreads / 32)), kThreads}, stream, params);
+  // Blocks start early, on the first SMs that the products leave. Unused shared memory keeps each SM to its share.
+  const DeviceInfo& device = CurrentDevice();
+  const unsigned blocks = CeilDiv(units, kThreads / 32), share = CeilDiv(blocks, device.num_sms);
+  const int shared_bytes = share < kBlocksPerSm ? device.max_shared_bytes / (share + 1) + 1024 : 0;
+  Launch<CombineKernel>({blocks, kThreads, shared_bytes}, stream, params);
 }
 
 }  // namespace paddle_moe

@@ -41,21 +41,23 @@ __device__ __forceinline__ void ForRoutedPairs(const ExpertsParams& params, int 
   }
 }
 
-// Rows and tiles before this thread's, and then all of them in `total`. The whole block calls this.
-__device__ __forceinline__ int2 ScanBlock(int2 own, int2& total) {
+// Rows and tiles before this thread's, and then all of them in `total`. The first `warps` warps call this.
+__device__ __forceinline__ int2 ScanWarps(int2 own, int warps, int2& total) {
   using WarpScan = cub::WarpScan<int>;
   __shared__ WarpScan::TempStorage unused;
   __shared__ int2 warp_totals[kThreads / 32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const auto sync = [&] { asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory"); };
   int2 before;
   WarpScan(unused).ExclusiveSum(own.x, before.x);
   WarpScan(unused).ExclusiveSum(own.y, before.y);
   if (lane == 31) warp_totals[warp] = {before.x + own.x, before.y + own.y};
-  __syncthreads();
-  const int2 other = warp_totals[lane];
+  sync();
+  const int2 other = lane < warps ? warp_totals[lane] : int2{};
   before.x += total.x + __reduce_add_sync(kFullWarp, lane < warp ? other.x : 0);
   before.y += total.y + __reduce_add_sync(kFullWarp, lane < warp ? other.y : 0);
   total = {total.x + __reduce_add_sync(kFullWarp, other.x), total.y + __reduce_add_sync(kFullWarp, other.y)};
+  sync();
   return before;
 }
 
@@ -82,17 +84,20 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
                      : ForRoutedPairs<4>(params.experts, 0, routed, count);
   __syncthreads();
 
+  // Warps that have no group stay out, since the scan is bound by issuing instructions.
   int2 total = {};
+  const int warps = CeilDiv(uint32_t(min(params.groups, kThreads)), 32);
 #pragma unroll 1
-  for (int group = threadIdx.x; group - int(threadIdx.x) < params.groups; group += kThreads) {
+  for (int group = threadIdx.x; threadIdx.x < 32 * warps && group - int(threadIdx.x) < params.groups;
+       group += kThreads) {
     const int rows = group < params.groups ? next_row[group] + later[group] : 0;
-    const int2 start = ScanBlock({PaddedRows(rows), int(CeilDiv(uint32_t(rows), out.tile_rows))}, total);
+    const int2 start = ScanWarps({PaddedRows(rows), int(CeilDiv(uint32_t(rows), out.tile_rows))}, warps, total);
     if (rows > 0) {
       next_row[group] += start.x;
       ListTiles(out.tiles, {group, start.y, start.x, rows}, out.tile_rows, blockIdx.x, params.sort_blocks);
     }
-    __syncthreads();
   }
+  __syncthreads();
 
   const auto place = [&](int token, int slot, int row) {
     out.pair_rows[token * params.slots + slot] = row;
@@ -109,7 +114,7 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
       place(token, slot, next_row[shape.num_experts + slot - shape.top_k] + token);
     }
   }
-  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) out.tiles.counters->Start(total.y);
+  if (blockIdx.x == 0 && threadIdx.x == 0) out.tiles.counters->Start(total.y);
 }
 
 // Four lanes hold a step, 16 values each. Lane j gets what MMA j takes: four values from each of them.

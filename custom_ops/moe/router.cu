@@ -20,6 +20,7 @@ constexpr int kChoiceThreads = 256;
 
 struct LogitsPlan {
   int warpgroups, tile_experts, stages;
+  int loaded_tokens;  // of a tile: TMA is slow to fill in zeros, and what the other rows hold reaches no result
   int splits, split_steps;
   int row_stride;  // of the partial logits [splits, num_tokens, row_stride]
 
@@ -34,6 +35,7 @@ LogitsPlan PlanLogits(const RouterParams& params, int num_sms) {
   const bool many = params.num_tokens > 256;
   plan.warpgroups = many ? 2 : 1;
   plan.tile_experts = !many || experts <= 64 ? 64 : experts <= 128 || params.num_tokens <= 1024 ? 128 : 256;
+  plan.loaded_tokens = std::min(params.num_tokens, plan.warpgroups * kWarpgroupTokens);
   plan.stages = std::min((many ? 192 : 96) * 1024 / plan.stage_bytes(), kMaxStages);
   const int tiles =
       CeilDiv(params.num_tokens, plan.warpgroups * kWarpgroupTokens) * CeilDiv(experts, plan.tile_experts);
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
           uint8_t* const stage = stages + ring.stage * plan.stage_bytes();
           auto* const arrived = reinterpret_cast<uint64_t*>(full + ring.stage);
           empty[ring.stage].wait(ring.phase ^ 1);
-          full[ring.stage].arrive_and_expect_tx(plan.stage_bytes());
+          full[ring.stage].arrive_and_expect_tx((plan.loaded_tokens + kExperts) * 128);
           cute::SM90_TMA_LOAD_3D::copy(&weights, arrived, kHint, stage + plan.token_bytes(), step * kStageDepth,
                                        first_expert, term);
           cute::SM90_TMA_LOAD_3D::copy(&tokens, arrived, kHint, stage, step * kStageDepth, first_token, input_term);
@@ -143,8 +145,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
   const int first_token = blockIdx.x * block_tokens, num_tokens = min(block_tokens, params.num_tokens - first_token);
   const int64_t split_stride = int64_t{params.num_tokens} * plan.row_stride;
   ReleaseNextKernel();
-  if (params.bias && 32 * threadIdx.x < params.rule.num_experts)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(params.bias + 32 * threadIdx.x));
+  if (params.bias && 32 * threadIdx.x < params.rule.num_experts) PrefetchSector(params.bias + 32 * threadIdx.x);
   WaitForPreviousKernel();
   if (params.bias) {
 #pragma unroll 1
@@ -192,7 +193,8 @@ CUtensorMap TermsMap(const void* values, int terms, int rows, int hidden, int bo
 
 void LaunchLogits(const RouterParams& params, const LogitsPlan& plan, float* partials, cudaStream_t stream) {
   const int experts = params.rule.num_experts, tile_tokens = plan.warpgroups * kWarpgroupTokens;
-  const CUtensorMap tokens = TermsMap(params.input, params.input_terms, params.num_tokens, params.hidden, tile_tokens);
+  const CUtensorMap tokens =
+      TermsMap(params.input, params.input_terms, params.num_tokens, params.hidden, plan.loaded_tokens);
   const CUtensorMap weights = TermsMap(params.weights, kRouterTerms, experts, params.hidden, plan.tile_experts);
   const LaunchShape shape{
       dim3(CeilDiv(params.num_tokens, tile_tokens), CeilDiv(experts, plan.tile_experts), plan.splits),
