@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
   cutlass::arch::fence_view_async_shared();
   cutlass::arch::fence_barrier_init();
   problem.config.paired() ? cute::cluster_sync() : __syncthreads();
+  if (threadIdx.x == 0) PrefetchTogether(problem.likely_weights);
   WaitForPreviousKernel();
   ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
 

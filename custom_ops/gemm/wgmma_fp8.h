@@ -2,6 +2,7 @@
 // reading the first's output. docs/architecture.md has its design note.
 #pragma once
 
+#include "common/prefetch.h"
 #include "gemm/tile_list.h"
 #include "gemm/weight_map.h"
 
@@ -80,6 +81,7 @@ struct WgmmaProblem {
   GatedOutput gated_output;
   PlainOutput plain_output;
   WgmmaConfig config;
+  ByteRange likely_weights;  // prefetched while the tiles are being listed
 };
 
 void LaunchWgmmaFp8(const WgmmaProblem& problem, cudaStream_t stream);

@@ -347,6 +347,7 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1) WgmmaW16Kernel(const __grid_
   if (threadIdx.x == 0) pipeline.wanted.init(1);
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
+  if (threadIdx.x == 0) PrefetchTogether(problem.likely_weights);
   WaitForPreviousKernel();
   ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
 

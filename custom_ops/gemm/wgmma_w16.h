@@ -2,6 +2,7 @@
 // docs/formats.md has its design note.
 #pragma once
 
+#include "common/prefetch.h"
 #include "gemm/packed.h"
 #include "gemm/tile_list.h"
 
@@ -31,6 +32,7 @@ struct W16Problem {
   bool plain_order;    // of the SwiGLU's channels; else they are written in WGMMA's
   float limit;
   W16Config config;
+  ByteRange likely_weights;  // prefetched while the tiles are being listed
 };
 
 // With as many stages as fit, up to `most_stages`.

@@ -62,6 +62,11 @@ Product Fp8GateUp(const ExpertsParams& params, const TiledScratch& parts) {
   return {tokens, params.gate_up, params.shared_gate_up, params.shape.slice_width() / kScaleBlock};
 }
 
+ByteRange LikelyWeights(const ExpertsParams& params, const ExpertsPlan& plan) {
+  const ByteRange first = params.FirstExpert(false);
+  return {first.start, std::min<int64_t>(plan.early_bytes, first.size * params.shape.num_experts)};
+}
+
 void RunWgmmaFp8(const ExpertsParams& params, const ExpertsPlan& plan, const TiledScratch& parts, cudaStream_t stream) {
   const int width = params.shape.slice_width();
   const GatedOutput hidden{static_cast<uint8_t*>(parts.hidden.values), parts.hidden.scales, parts.hidden.num_rows,
@@ -74,7 +79,8 @@ void RunWgmmaFp8(const ExpertsParams& params, const ExpertsPlan& plan, const Til
   const TileList& tiles = parts.prepared.tiles;
   int* const next_item = tiles.counters->next_item;
   if (!plan.one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, gate_up, {}, hidden, {}, plan.tiled}, stream);
-  LaunchWgmmaFp8({tiles, next_item, width, plan.one_launch ? gate_up : Product{}, down, hidden, parts.rows, plan.tiled},
+  LaunchWgmmaFp8({tiles, next_item, width, plan.one_launch ? gate_up : Product{}, down, hidden, parts.rows, plan.tiled,
+                  LikelyWeights(params, plan)},
                  stream);
 }
 
@@ -94,7 +100,8 @@ void RunWgmmaW16(const ExpertsParams& params, const ExpertsPlan& plan, const Til
                     {first, second},
                     rounded,
                     params.limit,
-                    plan.w16},
+                    plan.w16,
+                    first.input ? LikelyWeights(params, plan) : ByteRange{}},
                    stream);
   };
   if (plan.one_launch && !rounded) return launch(0, gate_up, down);

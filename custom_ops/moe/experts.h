@@ -53,6 +53,14 @@ struct ExpertsParams {
   void* output;
   FloatType output_type;
   Fp8Rows quantized;  // for the tiled kernel: if it has codes, they are the tokens and `input` is not read
+
+  // The first routed expert's weights, which the others' follow.
+  ByteRange FirstExpert(bool of_down) const {
+    if (!IsPacked(shape.format))
+      return {(of_down ? down : gate_up).codes, int64_t{of_down ? 1 : 2} * shape.hidden * shape.intermediate};
+    const PackedWeights& weights = (of_down ? packed_down : packed_gate_up).weights[0];
+    return {weights.units, weights.group_stride};
+  }
 };
 
 struct StreamConfig {
@@ -69,6 +77,7 @@ struct ExpertsPlan {
   WgmmaConfig tiled;
   W16Config w16;
   bool one_launch;  // of the tiled kernel, for both products
+  int early_bytes;  // of the first experts, which it prefetches before it knows whether they have rows
 };
 
 constexpr int kMaxStreamPairs = 128;

@@ -15,14 +15,13 @@ StreamConfig PlanStream(const ExpertsShape& shape, int tiles, int depth_blocks, 
   int least_cost = INT32_MAX;
   for (int splits = 1; splits <= std::min(depth_blocks, kMostSplits); ++splits) {
     const int split_blocks = CeilDiv(depth_blocks, splits), tasks = tiles * CeilDiv(depth_blocks, split_blocks);
-    const int rounds = CeilDiv(tasks, most_warps), cost = rounds * (split_blocks + kTaskOverhead);
-    if (cost >= least_cost) continue;
-    least_cost = cost;
-    const int warps = std::max(CeilDiv(tasks, rounds), kMaxStreamPairs / 32);
-    const int batch = IsPacked(shape.format)                     ? StreamUnits(shape.format, warps <= 16)
-                      : split_blocks % 3 == 0 && !shape.portable ? 3
-                                                                 : 2;
-    best = {warps, batch, split_blocks, num_sms};
+    const int rounds = CeilDiv(tasks, most_warps), warps = std::max(CeilDiv(tasks, rounds), kMaxStreamPairs / 32);
+    // More than 120 KB in flight only add latency.
+    const bool in_threes = split_blocks % 3 == 0 && !shape.portable && warps <= 20;
+    const int batch = IsPacked(shape.format) ? StreamUnits(shape.format, warps <= 16) : in_threes ? 3 : 2;
+    // A batch of FP8 that is not full takes as long as one that is.
+    const int cost = rounds * ((IsPacked(shape.format) ? split_blocks : RoundUp(split_blocks, batch)) + kTaskOverhead);
+    if (cost < least_cost) least_cost = cost, best = {warps, batch, split_blocks, num_sms};
   }
   return best;
 }
@@ -38,7 +37,7 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   const int64_t values = int64_t{3} * pairs * shape.hidden * shape.intermediate;
   const bool brief = IsPacked(shape.format) && shape.num_tokens == 1 &&
                      values / (2 * kTileDuos * kStepDepth) * UnitBytes(shape.format) <= 32 << 20;
-  const int warps = shape.portable || brief ? 12 : IsPacked(shape.format) ? 24 : 20;
+  const int warps = shape.portable || brief ? 12 : IsPacked(shape.format) ? 28 : 24;
   plan.stream_gate_up = PlanStream(shape, CeilDiv(pairs * shape.intermediate / 8, num_sms),
                                    CeilDiv(shape.hidden, kScaleBlock), warps, num_sms);
   plan.stream_down = PlanStream(shape, pairs * down_tiles, shape.slice_width() / kScaleBlock, warps, num_sms);
@@ -61,6 +60,9 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
     plan.tile_rows = PairedTileRowsFor(mean_rows);
     plan.tiled = TiledConfig(plan.tile_rows);
   }
+  // Memory is idle during the sort. Any more than this slows the sort by as much as it saves.
+  const bool many_touched = (IsPacked(shape.format) ? 2 : 1) * shape.pairs() >= shape.num_experts;
+  if (plan.one_launch && many_touched) plan.early_bytes = (IsPacked(shape.format) ? 10 : 4) << 20;
   plan.streams = PlanStreams(shape, num_sms, plan);
   return plan;
 }

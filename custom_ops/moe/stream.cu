@@ -129,6 +129,16 @@ struct Partials {
   }
 };
 
+// Keeps memory busy while the down kernel starts. Any more than this would hold up the slower blocks' gate and up.
+__device__ __forceinline__ void PrefetchDown(const StreamParams& params, const Groups& groups, int num_groups) {
+  constexpr int kBlockBytes = 20 * 1024;
+  const int warp = threadIdx.x / 32, left = kBlockBytes - warp * params.down_share;
+  if (threadIdx.x % 32 != 0 || warp >= num_groups || groups[warp].start >= 0) return;
+  const ByteRange& first = params.first_down;
+  Prefetch({first.start + groups[warp].expert * first.size, first.size}, int64_t{params.down_share} * blockIdx.x,
+           min(params.down_share, left));
+}
+
 // The groups' tiles, of 8 gate and 8 up rows, are dealt to the blocks in equal runs.
 template <typename Format, typename T>
 __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
@@ -179,6 +189,7 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
         partials.Store<false>(params.splits.Remainder(task), sums, max_inputs,
                               [&](int input) { return tile * max_inputs + input; });
       });
+  PrefetchDown(params, groups, num_groups);
   __syncthreads();
   ReleaseNextKernel();
 
@@ -362,6 +373,8 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
   StreamLaunch gate_up = Describe(experts.shape, plan, false), down = Describe(experts.shape, plan, true);
   gate_up.params.experts = down.params.experts = experts;
   gate_up.params.hidden = down.params.hidden = static_cast<uint16_t*>(hidden);
+  gate_up.params.first_down = experts.FirstExpert(true);
+  gate_up.params.down_share = RoundUp(CeilDiv(gate_up.params.first_down.size, gate_up.params.grid.value), 256);
   KeepOneOnEachSm(gate_up.shape, down.shape,
                   IsPacked(experts.shape.format) ? kPackedStreamRegisters : kFp8StreamRegisters);
   if (!IsPacked(experts.shape.format) && !experts.shape.portable) {

@@ -20,6 +20,8 @@ struct StreamParams {
   SmallDivisor slots, input_blocks, splits;
   SmallDivisor tiles;  // of 16 weight rows: in an expert for gate and up, in a block for down
   SmallDivisor grid;
+  ByteRange first_down;  // gate and up: the first expert's down weights
+  int down_share;        // and how many bytes of an expert's each block prefetches at most
 };
 
 // At most 8 pairs that have the same expert, and where that expert's FP8 weights are.
@@ -27,7 +29,7 @@ struct StreamGroup {
   const float* scales;
   int scale_stride;  // gate and up: from a gate row's scales to its up row's; down: from one block of rows to the next
   int extent;        // the expert's width, which a shared slice may end before
-  int expert;        // in its tensor; with packed weights, only this is set, and slices follow the experts
+  int expert;        // in its tensor; with packed weights, slices follow the experts
   int start;         // the slice's first channel, or -1 for a routed expert
   int size;
   alignas(8) uint8_t pairs[kStreamMaxInputs], tokens[kStreamMaxInputs];
@@ -113,8 +115,9 @@ struct PackedStream {
   }
 
   template <bool kDown>
-  static __device__ void Locate(const StreamParams&, int expert, StreamGroup& group) {
+  static __device__ void Locate(const StreamParams& params, int expert, StreamGroup& group) {
     group.expert = expert;
+    group.start = expert < params.experts.shape.num_experts ? -1 : 0;
   }
 
   // Packing has padded every expert with zeros.
