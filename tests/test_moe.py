@@ -92,15 +92,14 @@ def test_the_counts_reach_every_plan(kernels):
     def plan(config, count):
         shape = config.top_k, config.num_experts, config.hidden_size, config.intermediate_size
         chosen = kernels.moe_plan(count, *shape, config.shared_intermediate_size, 0, False, 132)
-        return chosen["loop"], chosen["tile_rows"], chosen["one_launch"]
+        return chosen["loop"], chosen["tile_rows"]
 
     for config in CONFIGS.values():
         assert {plan(config, count) for count in COUNTS} == {
-            ("stream", 8, False),
-            ("wgmma_fp8", 64, True),
-            ("wgmma_fp8", 128, True),
-            ("wgmma_fp8", 256, True),
-            ("wgmma_fp8", 256, False),
+            ("stream", 8),
+            ("wgmma_fp8", 64),
+            ("wgmma_fp8", 128),
+            ("wgmma_fp8", 256),
         }
 
 

@@ -45,14 +45,10 @@ def test_the_counts_reach_every_plan(kernels):
         found = (
             kernels.moe_plan(count, 2, 6, 400, 144, 272, FORMATS["nvfp4"].encoding, portable, 132) for count in COUNTS
         )
-        return {(plan["loop"], plan["tile_rows"], plan["one_launch"]) for plan in found}
+        return {(plan["loop"], plan["tile_rows"]) for plan in found}
 
-    assert plans(False) == {
-        ("stream", 8, False),
-        ("wgmma_w16", 64, True),
-        ("wgmma_w16", 144, True),
-    }
-    assert plans(True) == {("stream", 8, False), ("portable", 64, False)}
+    assert plans(False) == {("stream", 8), ("wgmma_w16", 64), ("wgmma_w16", 144)}
+    assert plans(True) == {("stream", 8), ("portable", 64)}
 
 
 @on_kernels

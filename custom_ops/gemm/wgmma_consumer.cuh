@@ -97,11 +97,6 @@ class Consumer {
     uint8_t* const staging = shared_ + StagingOffset(problem_.config, warp_);
     if (kind == ItemKind::kGated) {
       if (tile.num_rows > 0) StoreGated(totals, tile, problem_.gated_output, problem_.gated.column_tiles, staging);
-      if (problem_.plain.column_tiles == 0) return;
-      cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, warpgroup_);
-      const int thread = threadIdx.x % kWarpgroupThreads;
-      AddReleaseIf(thread < item.run_tiles && rows > 0, problem_.tiles.progress + item.first_tile + thread,
-                   PaddedRows(rows));
     } else if (tile.num_rows > 0) {
       const PlainOutput& output = problem_.plain_output;
       if (output.addend) AddAddend(totals, tile, output);

@@ -3,7 +3,7 @@
 // All gate-up tiles come before the plain ones, so a tile waits only for tiles that running blocks have claimed.
 #pragma once
 
-#include "gemm/wgmma_shared.cuh"
+#include "gemm/wgmma_publisher.cuh"
 
 namespace paddle_moe {
 
@@ -50,10 +50,11 @@ __device__ __forceinline__ void Schedule(const WgmmaProblem& problem, Control& c
   const bool paired = problem.config.paired();
   const int rank = cute::block_rank_in_cluster();
   RingCursor slot, claim_slot;
+  Publisher publisher(control, problem.tiles.progress);
   const auto claim = [&] {
     if (rank == 0) return atomicAdd(problem.next_item, 1);
     control.claimed[claim_slot.stage].arrive_and_expect_tx(sizeof(int));
-    control.claimed[claim_slot.stage].wait(claim_slot.phase);
+    publisher.Wait(control.claimed[claim_slot.stage], claim_slot.phase);
     return control.claims[claim_slot.stage];
   };
   const auto post = [&](int number, const WorkItem& item) {
@@ -62,6 +63,7 @@ __device__ __forceinline__ void Schedule(const WgmmaProblem& problem, Control& c
                                 SharedAddress(control.claimed + claim_slot.stage), 1);
     }
     claim_slot.Advance(kClaimSlots);
+    publisher.Reserve(slot, item.kind == ItemKind::kGated && problem.plain.column_tiles > 0);
     control.retired[slot.stage].wait(slot.phase ^ 1);
     control.items[slot.stage] = item;
     control.posted[slot.stage].arrive();
@@ -81,10 +83,11 @@ __device__ __forceinline__ void Schedule(const WgmmaProblem& problem, Control& c
     // Taking turns at small tiles lets one warpgroup's epilogue run under the other's products.
     if (item.num_rows <= kWarpgroupRows) item.owner = turn ^= 1;
     post(number, item);
-    control.wanted.wait(phase);
+    publisher.Wait(control.wanted, phase);
     phase ^= 1;
   }
   post(number, {ItemKind::kStop});
+  publisher.Finish();
 }
 
 }  // namespace paddle_moe

@@ -39,6 +39,11 @@ struct alignas(16) WorkItem {
   int first_tile, run_tiles;  // of its run
   int awaited;                // the run's progress to wait for before reading the input, or 0
   bool multicast;             // the other block of the pair has the same weights
+
+  __device__ void AddProgress(int* progress) const {
+#pragma unroll 1
+    for (int tile = first_tile; tile < first_tile + run_tiles; ++tile) atomicAdd(progress + tile, PaddedRows(num_rows));
+  }
 };
 
 struct StageScales {
@@ -93,12 +98,6 @@ __device__ __forceinline__ int LoadProgress(const int* counter) {
                : "l"(counter)
                : "memory");
   return progress;
-}
-
-__device__ __forceinline__ void AddReleaseIf(bool chosen, int* counter, int count) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.release.gpu.global.add.s32 [%0], %1; }" ::"l"(counter),
-               "r"(count), "r"(int{chosen})
-               : "memory");
 }
 
 }  // namespace paddle_moe

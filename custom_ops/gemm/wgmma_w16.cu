@@ -7,7 +7,7 @@
 #include "common/launch.cuh"
 #include "gemm/decoders.cuh"
 #include "gemm/duo_epilogue.cuh"
-#include "gemm/wgmma_shared.cuh"
+#include "gemm/wgmma_publisher.cuh"
 
 // After the header that it extends.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
@@ -24,6 +24,8 @@ struct alignas(16) Item {
   int first_row, num_rows;
   int tile;
   bool weights_reused;  // by other row tiles
+
+  __device__ void AddProgress(int* progress) const { atomicAdd(progress + tile, 1); }
 };
 
 struct Pipeline {
@@ -88,7 +90,9 @@ __device__ __forceinline__ void ScheduleItems(const W16Problem& problem, Pipelin
   const int gated = num_tiles * problem.phases[0].product.panels,
             all = gated + num_tiles * problem.phases[1].product.panels;
   RingCursor slot;
+  Publisher publisher(pipeline, problem.tiles.progress);
   const auto post = [&](const Item& item) {
+    publisher.Reserve(slot, item.phase == 0 && all > gated);
     pipeline.retired[slot.stage].wait(slot.phase ^ 1);
     pipeline.items[slot.stage] = item;
     pipeline.posted[slot.stage].arrive();
@@ -96,10 +100,11 @@ __device__ __forceinline__ void ScheduleItems(const W16Problem& problem, Pipelin
   };
   for (uint32_t parity = 0; number < all; parity ^= 1) {
     post(PlaceItem(problem, number >= gated, number >= gated ? number - gated : number));
-    pipeline.wanted.wait(parity);
+    publisher.Wait(pipeline.wanted, parity);
     number = atomicAdd(problem.next_item, 1);
   }
   post({kStop});
+  publisher.Finish();
 }
 
 template <typename Decoder>
@@ -214,8 +219,7 @@ class Warp {
       rows[i] = static_cast<const uint8_t*>(source.input) + thread % 8 * 16 +
                 uint64_t{indices[i]} * uint32_t(steps * kRowBytes);
     if (phase == 1 && problem_.phases[0].product.panels > 0) {
-      const int finished = kConsumerWarps * problem_.phases[0].product.panels;
-      while (LoadProgress(problem_.tiles.progress + item.tile) < finished) __nanosleep(32);
+      while (LoadProgress(problem_.tiles.progress + item.tile) < problem_.phases[0].product.panels) __nanosleep(32);
       __syncwarp();
     }
 #pragma unroll 1
@@ -316,8 +320,6 @@ class Warp {
       cute::warpgroup_fence_operand(hidden);  // Else each row's arithmetic gets a branch of its own.
       if (exists) *reinterpret_cast<uint32_t*>(address(offset)) = hidden;
     });
-    __syncwarp();
-    AddReleaseIf(lane_ == 0 && problem_.phases[1].product.panels > 0, problem_.tiles.progress + item.tile, 1);
   }
 
   const W16Problem& problem_;

@@ -267,7 +267,6 @@ pybind11::dict DescribePlan(int num_tokens, int top_k, int num_experts, int hidd
   const ExpertsPlan plan = PlanExperts(shape, num_sms);
   const char* const tiled = portable ? "portable" : IsPacked(shape.format) ? "wgmma_w16" : "wgmma_fp8";
   return pybind11::dict("loop"_a = plan.streams ? "stream" : tiled, "tile_rows"_a = plan.streams ? 8 : plan.tile_rows,
-                        "one_launch"_a = !plan.streams && plan.one_launch,
                         "scratch_bytes"_a = ExpertsScratchBytes(shape, plan));
 }
 

@@ -77,9 +77,7 @@ void RunWgmmaFp8(const ExpertsParams& params, const ExpertsPlan& plan, const Til
                      params.shared_down,
                      CeilDiv(params.shape.hidden, kTileColumns)};
   const TileList& tiles = parts.prepared.tiles;
-  int* const next_item = tiles.counters->next_item;
-  if (!plan.one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, gate_up, {}, hidden, {}, plan.tiled}, stream);
-  LaunchWgmmaFp8({tiles, next_item, width, plan.one_launch ? gate_up : Product{}, down, hidden, parts.rows, plan.tiled,
+  LaunchWgmmaFp8({tiles, tiles.counters->next_item, width, gate_up, down, hidden, parts.rows, plan.tiled,
                   LikelyWeights(params, plan)},
                  stream);
 }
@@ -104,9 +102,9 @@ void RunWgmmaW16(const ExpertsParams& params, const ExpertsPlan& plan, const Til
                     first.input ? LikelyWeights(params, plan) : ByteRange{}},
                    stream);
   };
-  if (plan.one_launch && !rounded) return launch(0, gate_up, down);
+  if (!rounded) return launch(0, gate_up, down);
   launch(0, gate_up, {});
-  if (rounded) LaunchConvertRows(hidden, stream);
+  LaunchConvertRows(hidden, stream);
   launch(1, {}, down);
 }
 

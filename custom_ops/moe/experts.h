@@ -76,8 +76,7 @@ struct ExpertsPlan {
   int tile_rows;
   WgmmaConfig tiled;
   W16Config w16;
-  bool one_launch;  // of the tiled kernel, for both products
-  int early_bytes;  // of the first experts, which it prefetches before it knows whether they have rows
+  int early_bytes;  // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
 };
 
 constexpr int kMaxStreamPairs = 128;

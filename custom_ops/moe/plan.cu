@@ -49,8 +49,6 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   ExpertsPlan plan{};
   const int64_t mean_rows = int64_t{shape.num_tokens} * shape.top_k / shape.num_experts;
-  // One launch saves a drain and a refill; but signalling stalls a warpgroup, which costs FP8 more in large batches.
-  plan.one_launch = (mean_rows < 384 || IsPacked(shape.format)) && !shape.portable;
   if (shape.portable) {
     plan.tile_rows = kPortableTileRows;
   } else if (IsPacked(shape.format)) {
@@ -62,7 +60,7 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   }
   // Memory is idle during the sort. Any more than this slows the sort by as much as it saves.
   const bool many_touched = (IsPacked(shape.format) ? 2 : 1) * shape.pairs() >= shape.num_experts;
-  if (plan.one_launch && many_touched) plan.early_bytes = (IsPacked(shape.format) ? 10 : 4) << 20;
+  if (many_touched) plan.early_bytes = (IsPacked(shape.format) ? 10 : 4) << 20;
   plan.streams = PlanStreams(shape, num_sms, plan);
   return plan;
 }

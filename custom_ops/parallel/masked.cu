@@ -28,7 +28,7 @@ void LaunchMaskedExperts(const MaskedExpertsParams& params, Scratch& scratch, cu
   const Product gate_up{params.input, params.gate_up, {}, width / kScaleBlock};
   const Product down{{gated.codes, gated.scales, 1, rows, width}, params.down, {}, CeilDiv(hidden, kTileColumns)};
   const PlainOutput output{params.output, rows, hidden, hidden, FloatType::kBf16};
-  const bool one_launch = plan.one_launch && params.rows.capacity() % kRowAlignment == 0;
+  const bool one_launch = params.rows.capacity() % kRowAlignment == 0;
   int* const next_item = tiles.counters->next_item;
   LaunchListTiles(params.rows, tiles, plan.tiled.tile_rows, stream);
   if (!one_launch) LaunchWgmmaFp8({tiles, next_item + 1, width, gate_up, {}, gated, {}, plan.tiled}, stream);
