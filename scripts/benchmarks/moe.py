@@ -28,6 +28,14 @@ UNTUNED = {
     "Qwen3-235B-A22B-TP8": (MoEConfig(4096, 192, 128, 8), [3, 700]),
 }
 WIDE = {"E256-H2048-I7168": MoEConfig(2048, 7168, 256, 8)}
+# The mean number of experts that the recorded peers' routing touched, which sets the bytes to read.
+PEERS_TOUCHED = {
+    (config, tokens): touched
+    for config, counts in zip(
+        (MODELS | WIDE).values(), [(33, 62.5), (52.4, 112.5), (57.8, 162), (39.5, 63), (55.7, 162.5)], strict=True
+    )
+    for tokens, touched in zip((8, 32), counts, strict=True)
+}
 OTHER_FORMATS = {
     "nvfp4": ["Qwen3-30B-A3B", *WIDE],
     "bf16": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"],
@@ -87,6 +95,17 @@ def draw_routing(config: MoEConfig, tokens: int, skew: str = "uniform") -> tuple
     elif skew == "one-at-4x":
         merits[:, 0] = (merits[:, 0] < 4 * config.top_k / config.num_experts) * 3.0 - 1
     return merits.topk(config.top_k).indices, torch.rand(tokens, config.top_k, device="cuda").softmax(dim=1)
+
+
+def draw_like_peers(
+    config: MoEConfig, tokens: int, call: int, skew: str = "uniform"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Routing for call number `call`, drawn again until the calls so far touch as many experts as the peers' did."""
+    mean = PEERS_TOUCHED.get((config, tokens))
+    while True:
+        ids, weights = draw_routing(config, tokens, skew)
+        if mean is None or len(ids.unique()) == round(mean * (call + 1)) - round(mean * call):
+            return ids, weights
 
 
 def _round_to_fp4(rows: torch.Tensor, multiplier: float) -> torch.Tensor:
@@ -161,13 +180,17 @@ def _limits(name: str) -> roofline.Limits:
     return H100 if name.startswith("fp8") else H100_BF16
 
 
+def _weight_bytes(name: str) -> float:
+    return WEIGHT_BYTES[name.partition("_")[0]]
+
+
 def rotate_layers(
     config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "auto"
 ) -> list[FusedMoE]:
     """The layer for each call of a graph, from enough copies that every call's weights are cold."""
     count = config.num_experts
     expected_touched = config.top_k if skew == "same-experts" else count * (1 - (1 - config.top_k / count) ** tokens)
-    estimate = roofline.layer_work(config, tokens, expected_touched, whole, WEIGHT_BYTES[name.partition("_")[0]])
+    estimate = roofline.layer_work(config, tokens, expected_touched, whole, _weight_bytes(name))
     num_calls = min(max(round(4000 / _limits(name).floor_us(estimate)[0]), 1), 16)
     copies = min(math.ceil(COLD_BYTES / estimate.bytes) + (estimate.bytes < COLD_BYTES), num_calls)
     layers = _layers(config, copies, name, backend)
@@ -179,9 +202,9 @@ def _run(
 ) -> Row:
     count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole, name, backend)
     calls, inputs = [], []
-    for layer in layers:
+    for call, layer in enumerate(layers):
         x = to_paddle(torch.randn(tokens, config.hidden_size, device="cuda").bfloat16())
-        routing = layer.route(x) if whole else tuple(map(to_paddle, draw_routing(config, tokens, skew)))
+        routing = layer.route(x) if whole else tuple(map(to_paddle, draw_like_peers(config, tokens, call, skew)))
         calls.append(functools.partial(layer.__call__, x) if whole else functools.partial(layer.experts, x, *routing))
         inputs.append([as_torch(tensor) for tensor in (x, *routing)])
 
@@ -194,13 +217,9 @@ def _run(
     shape = config.top_k, count, config.hidden_size, config.intermediate_size, config.shared_intermediate_size * whole
     sms = torch.cuda.get_device_properties().multi_processor_count
     plan = extension.kernels().moe_plan(tokens, *shape, FORMATS[name].encoding, backend == "portable", sms)
+    work = roofline.layer_work(config, tokens, touched, whole, _weight_bytes(name))
     return measure(calls, check, flush_cache=False) | {
-        "floor_us": round(
-            _limits(name).floor_us(
-                roofline.layer_work(config, tokens, touched, whole, WEIGHT_BYTES[name.partition("_")[0]])
-            )[0],
-            1,
-        ),
+        "floor_us": round(_limits(name).floor_us(work)[0], 1),
         "scratch_mb": round(plan["scratch_bytes"] / 1e6, 1),
     }
 
@@ -234,6 +253,8 @@ def cases() -> Iterator[Case]:
         for name in ("nvfp4_w4a4", "fp8", "fp8_ue8m0"):
             for tokens in [4 << step for step in range(10)] if name == "nvfp4_w4a4" else [4, 128, 2048]:
                 yield Case(f"blackwell-{name}/{model}/{tokens}", functools.partial(_run, config, tokens, name=name))
+    largest = functools.partial(_run, MODELS["ERNIE-4.5-300B"], 8192, backend="portable")
+    yield Case("portable-fp8/ERNIE-4.5-300B/8192", largest)
     for name in WEIGHT_BYTES:
         for model in ("ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"):
             for tokens in (1, 128, 8192):

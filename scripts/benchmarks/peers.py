@@ -74,9 +74,9 @@ def _check(layer: FusedMoE, x: torch.Tensor, ids: torch.Tensor, shares: torch.Te
 def _run_layer(peer: ModuleType, config: MoEConfig, tokens: int) -> Row:
     layers, inputs = moe.rotate_layers(config, tokens), []
     weights = {layer: _weights(layer) for layer in set(layers)}
-    for layer in layers:
+    for call, layer in enumerate(layers):
         x = torch.randn(tokens, config.hidden_size, device="cuda").bfloat16()
-        ids, shares = moe.draw_routing(config, tokens)
+        ids, shares = moe.draw_like_peers(config, tokens, call)
         inputs.append((weights[layer], x, ids.int(), shares))
     variants = {
         name: [functools.partial(experts, *arguments) for arguments in inputs]
