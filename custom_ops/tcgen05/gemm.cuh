@@ -18,7 +18,16 @@ using RowMajors = cutlass::layout::RowMajor*;  // A pointer tells the builders t
 using ColumnMajors = cutlass::layout::ColumnMajor*;
 
 template <Scaling kScaling>
-struct Recipe;
+struct Recipe {
+  static constexpr bool kFp4 = kScaling == Scaling::kNvfp4;
+  using Code = typename Operands<kScaling>::Code;
+  using Class = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Element = std::conditional_t<kFp4, cutlass::nv_float4_t<Code>, cutlass::mx_float8_t<Code>>;
+  using LayoutA = RowMajors;
+  using LayoutB = ColumnMajors;
+  using Schedule = std::conditional_t<kFp4, cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100,
+                                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100>;
+};
 
 template <>
 struct Recipe<Scaling::kBlockwise> {
@@ -28,24 +37,6 @@ struct Recipe<Scaling::kBlockwise> {
   using LayoutA = cute::tuple<RowMajors, Arrays::LayoutA*>;
   using LayoutB = cute::tuple<ColumnMajors, Arrays::LayoutB*>;
   using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100;
-};
-
-template <>
-struct Recipe<Scaling::kMxFp8> {
-  using Class = cutlass::arch::OpClassBlockScaledTensorOp;
-  using Element = cutlass::mx_float8_t<cutlass::float_e4m3_t>;
-  using LayoutA = RowMajors;
-  using LayoutB = ColumnMajors;
-  using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100;
-};
-
-template <>
-struct Recipe<Scaling::kNvfp4> {
-  using Class = cutlass::arch::OpClassBlockScaledTensorOp;
-  using Element = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
-  using LayoutA = RowMajors;
-  using LayoutB = ColumnMajors;
-  using Schedule = cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100;
 };
 
 inline void CheckCutlass(cutlass::Status status) {
