@@ -1,9 +1,12 @@
 """Argument checks. Each refusal names the argument, the value given and what is accepted."""
 
+import functools
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import paddle
+from paddle.jit.marker import unified
 
 FP8 = paddle.float8_e4m3fn
 HALF_TYPES = (paddle.bfloat16, paddle.float16)
@@ -14,6 +17,10 @@ MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 # Rows of all experts in one call, which keeps every row and tile number within 32 bits.
 MAX_PAIRS = 1 << 24
+# In `sys.modules` once the first kernel has run. It has quicker ways to the same answers.
+KERNELS = "paddle_moe._kernels"
+_REMEMBERED_CALLS = 4096
+_Result = TypeVar("_Result")
 
 
 def dtype_name(dtype: paddle.dtype) -> str:
@@ -31,9 +38,9 @@ def check_tensor(
 
     A string in `shape` names an axis of any length. Axes that a static graph leaves open (-1) match anything.
     """
-    kernels = sys.modules.get("paddle_moe._kernels")  # There once the first kernel has run.
-    if kernels and kernels.fits(value, shape, beside) and value.dtype in dtypes:
-        return value.shape
+    kernels = sys.modules.get(KERNELS)
+    if kernels and (fitting := kernels.fitting_shape(value, dtypes, shape, beside)):
+        return fitting
     eager = isinstance(value, paddle.Tensor)
     if not eager and not isinstance(value, paddle.pir.Value):
         raise TypeError(f"{name} must be a paddle.Tensor, not {type(value).__name__}")
@@ -57,10 +64,34 @@ def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     return True
 
 
+def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Skip `check` for arguments like some that it has passed, and give the result that it gave then.
+
+    Of a tensor, it may look only at the dtype, the shape and the place.
+    """
+    passed: dict[bytes | None, _Result] = {}
+
+    @unified
+    @functools.wraps(check)
+    def call(*args: Any) -> _Result:
+        kernels = sys.modules.get(KERNELS)
+        signature = kernels.signature(args) if kernels else None
+        if signature in passed:
+            return passed[signature]
+        result = check(*args)
+        if signature:
+            if len(passed) >= _REMEMBERED_CALLS:
+                passed.clear()
+            passed[signature] = result
+        return result
+
+    return call
+
+
 def check_shape_among(
     name: str, value: paddle.Tensor, dtypes: Collection[paddle.dtype], shapes: list[list[int]], beside: paddle.Tensor
 ) -> None:
-    shape = list(check_tensor(name, value, dtypes, beside=beside))
+    shape = list(check_tensor(name, value, dtypes, None, beside))
     if shape not in shapes:
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {shape}")
 

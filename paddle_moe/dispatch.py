@@ -1,10 +1,13 @@
 """Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import paddle
+from paddle import Tensor
+from paddle.base.core import set_eval_frame
 from paddle.base.framework import _dygraph_place_guard
 from paddle.jit.marker import force_dynamic, unified
 
@@ -15,18 +18,18 @@ class _NoBackward(paddle.autograd.PyLayer):
     """Keeps outputs in the autograd graph, so that `backward` fails instead of skipping this op."""
 
     @staticmethod
-    def forward(context: Any, compute: Callable[[], Any], *tracked: paddle.Tensor) -> Any:
+    def forward(context: Any, compute: Callable[[], Any], *tracked: Tensor) -> Any:
         return compute()
 
     @staticmethod
-    def backward(context: Any, *gradients: paddle.Tensor) -> None:
+    def backward(context: Any, *gradients: Tensor) -> None:
         raise RuntimeError("paddle_moe is for inference: its ops and layers have no gradients.")
 
 
 def call_kernel(name: str, *args: Any) -> Any:
     """Run the op registered as `paddle_moe_<name>`: a tensor comes back bare, several as a list."""
     module = extension.kernels()
-    if isinstance(args[0], paddle.Tensor):
+    if isinstance(args[0], Tensor):
         outputs = getattr(module, name)(*args)
     else:
         outputs = paddle._C_ops._run_custom_op(f"paddle_moe_{name}", *args)
@@ -35,7 +38,7 @@ def call_kernel(name: str, *args: Any) -> Any:
 
 def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
     # A reference makes its constants on the default device, which may be a GPU.
-    on_cpu = isinstance(args[0], paddle.Tensor) and args[0].place.is_cpu_place()
+    on_cpu = isinstance(args[0], Tensor) and args[0].place.is_cpu_place()
     device = _dygraph_place_guard(paddle.CPUPlace()) if on_cpu else contextlib.nullcontext()
     with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
         return reference(*args)
@@ -43,10 +46,10 @@ def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
 
 def without_backward(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, whose outputs raise if a gradient is ever sent back through them."""
-    if paddle.is_grad_enabled():
-        tracked = [arg for arg in args if isinstance(arg, paddle.Tensor) and not arg.stop_gradient]
-        if tracked:
-            return _NoBackward.apply(lambda: function(*args), *tracked)
+    for arg in args:
+        if isinstance(arg, Tensor) and not arg.stop_gradient and paddle.is_grad_enabled():
+            tracked = [arg for arg in args if isinstance(arg, Tensor) and not arg.stop_gradient]
+            return _NoBackward.apply(functools.partial(function, *args), *tracked)
     return function(*args)
 
 
@@ -67,10 +70,10 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     @force_dynamic
     @unified(for_sot=False)
     def call(*args: Any, **options: Any) -> Any:
-        tracer = paddle.base.core.set_eval_frame(None)
+        tracer = set_eval_frame(None)
         try:
             return function(*args, **options)
         finally:
-            paddle.base.core.set_eval_frame(tracer)
+            set_eval_frame(tracer)
 
     return call

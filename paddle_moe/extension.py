@@ -5,12 +5,14 @@ import hashlib
 import importlib
 import json
 import platform
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
 import paddle
 
+from paddle_moe.checks import KERNELS
 from paddle_moe.version import VERSION
 
 LIBRARY = Path(__file__).with_name("_kernels.so")
@@ -60,7 +62,7 @@ def kernels() -> ModuleType:
         load_op_meta_info_and_register_op(str(LIBRARY))
     except RuntimeError as error:  # such as a CUDA toolkit that has since been removed
         raise RuntimeError(f"{LIBRARY} cannot be loaded. {HOW_TO_BUILD} Paddle says: {error}") from None
-    return importlib.import_module("paddle_moe._kernels")
+    return importlib.import_module(KERNELS)
 
 
 def check_served(capability: int, built: Collection[str]) -> None:
@@ -79,12 +81,15 @@ def place_of(tensor: paddle.Tensor) -> paddle.base.core.Place:
     return tensor.place if isinstance(tensor, paddle.Tensor) else paddle.framework._current_expected_place_()
 
 
-_capabilities: dict[str, int] = {}
+_capabilities: dict[int | str, int] = {}
 
 
 def capability(tensor: paddle.Tensor) -> int:
     """The compute capability (90 for Hopper) of the NVIDIA GPU that holds `tensor`, or 0 on any other device."""
-    key = tensor._place_str if isinstance(tensor, paddle.Tensor) else str(place_of(tensor))
+    loaded = sys.modules.get(KERNELS)
+    key = loaded and loaded.place_number(tensor)
+    if not key:
+        key = tensor._place_str if isinstance(tensor, paddle.Tensor) else str(place_of(tensor))
     if key not in _capabilities:
         _capabilities[key] = _ask_cuda(place_of(tensor))
     return _capabilities[key]

@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from paddle_moe import dispatch
+from paddle_moe import checks, dispatch
 
 
 @pytest.mark.gpu
@@ -10,3 +10,28 @@ def test_a_reference_stays_on_the_cpu_when_the_default_device_is_a_gpu(gpu):
     paddle.set_device(gpu)
     assert dispatch.call_reference(lambda _: paddle.zeros([2]), x).place.is_cpu_place()
     assert not paddle.zeros([2]).place.is_cpu_place()
+
+
+def test_a_remembered_check_runs_again_for_anything_new(kernels):
+    seen = []
+    check = checks.remembered(lambda *args: seen.append(args))
+    x, flat = paddle.zeros([2, 3]), paddle.zeros([6])
+    distinct = [(x, 1), (x, True), (x, 2), (x, None), (x.T, 1), (flat, 1), (x.astype("int32"), 1), (1, x), (x, x), (x,)]
+    for args in [*distinct, *distinct, (paddle.ones([2, 3]), 1)]:
+        check(*args)
+    assert len(seen) == len(distinct)
+    for args in [(x, 1.0), (x, 1 << 64), (x, "1")] * 2:
+        check(*args)
+    assert len(seen) == len(distinct) + 6
+
+
+def test_a_remembered_check_keeps_refusing(kernels, device):
+    check = checks.remembered(lambda x, y: checks.check_tensor("x", x, (paddle.float32,), [2], y))
+    x = paddle.zeros([2]).to(device)
+    for _ in range(2):
+        check(x, x)
+        with pytest.raises(ValueError, match="must have shape"):
+            check(x[:1], x)
+        if device != "cpu":
+            with pytest.raises(ValueError, match="is on"):
+                check(x.cpu(), x)

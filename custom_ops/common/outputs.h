@@ -1,4 +1,4 @@
-// For bindings: allocating scales column-major, as TMA loads them.
+// For bindings: allocating scales column-major, as TMA loads them, and small outputs together.
 #pragma once
 
 #include "common/binding.h"
@@ -32,6 +32,28 @@ inline Tensor AllocateScales(const phi::DDim& dims, DataType dtype, const phi::P
   meta.strides[row_axis + 1] = pitch;
   dense.set_meta(meta);
   return scales;
+}
+
+struct TensorSpec {
+  phi::DDim dims;
+  DataType dtype;
+};
+
+// Makes the `chosen` outputs views of one allocation, since each costs an eager call about half a microsecond.
+inline void AllocateTogether(const TensorSpec* specs, std::initializer_list<int> chosen, const phi::Place& place,
+                             Tensors& outputs) {
+  const auto bytes = [&](int i) {  // never none, so that an empty view starts inside the allocation
+    return RoundUp(std::max<int64_t>(common::product(specs[i].dims) * phi::SizeOf(specs[i].dtype), 1), 256);
+  };
+  int64_t total = 0, offset = 0;
+  for (const int i : chosen) total += bytes(i);
+  const Tensor whole = Allocate({total}, DataType::UINT8, place);
+  for (const int i : chosen) {
+    outputs[i].set_impl(std::make_shared<phi::DenseTensor>(
+        static_cast<const phi::DenseTensor&>(*whole.impl()).Holder(),
+        phi::DenseTensorMeta(specs[i].dtype, specs[i].dims, phi::DataLayout::NCHW, offset)));
+    offset += bytes(i);
+  }
 }
 
 }  // namespace paddle_moe

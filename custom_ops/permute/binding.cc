@@ -1,5 +1,7 @@
 #include "common/binding.h"
 
+#include <array>
+
 #include "common/outputs.h"
 #include "permute/permute.h"
 
@@ -26,40 +28,52 @@ Tensors Count(const Tensor& ids, int num_experts, bool with_padded_ends) {
 }
 
 // A negative `num_rows` asks for the most that any routing needs. An open axis (-1) stays open.
-Shapes DispatchShapes(const Shape& input, const Shape& scales, const Shape& ids, const Shape&, const Shape& counts,
-                      const Shape&, int num_rows) {
-  const int64_t tokens = ids[0], experts = counts[0];
+std::array<TensorSpec, 9> DispatchSpecs(const phi::DDim& input, const TensorSpec& scales, const phi::DDim& ids,
+                                        int64_t experts, int num_rows) {
+  const int64_t tokens = ids[0];
   const bool open = tokens < 0 || ids[1] < 0 || experts < 0;
   const int64_t rows = num_rows >= 0 ? num_rows : open ? -1 : tokens * ids[1] + (kSegmentAlignment - 1) * experts;
-  return {{rows, input.back()},
-          {rows, scales[1]},
-          {experts, tokens},
-          {experts},
-          {experts},
-          {rows},
-          {tokens, experts},
-          {experts},
-          {rows}};
+  return {{{{rows, input[input.size() - 1]}, DataType::FLOAT8_E4M3FN},
+           {{rows, scales.dims[1]}, scales.dtype},
+           {{experts, tokens}, DataType::INT32},
+           {{experts}, DataType::INT64},
+           {{experts}, DataType::INT64},
+           {{rows}, DataType::FLOAT32},
+           {{tokens, experts}, DataType::INT32},
+           {{experts}, DataType::INT32},
+           {{rows}, DataType::INT32}}};
 }
 
-DataTypes DispatchTypes(DataType input, DataType scales, DataType, DataType, DataType, DataType) {
-  return {input,           scales,          DataType::INT32, DataType::INT64, DataType::INT64, DataType::FLOAT32,
-          DataType::INT32, DataType::INT32, DataType::INT32};
+Shapes DispatchShapes(const Shape& input, const Shape& scales, const Shape& ids, const Shape&, const Shape& counts,
+                      const Shape&, int num_rows) {
+  using common::make_ddim;
+  Shapes shapes;
+  for (const auto& spec : DispatchSpecs(make_ddim(input), {make_ddim(scales)}, make_ddim(ids), counts[0], num_rows))
+    shapes.push_back(common::vectorize(spec.dims));
+  return shapes;
+}
+
+DataTypes DispatchTypes(DataType, DataType scales, DataType, DataType, DataType, DataType) {
+  DataTypes types;
+  for (const auto& spec : DispatchSpecs({0}, {{0, 0}, scales}, {0, 0}, 0, 0)) types.push_back(spec.dtype);
+  return types;
 }
 
 template <ScaleLayout kLayout>
 Tensors Dispatch(const Tensor& input, const Tensor& scales, const Tensor& ids, const Tensor& weights,
                  const Tensor& counts, const Tensor& padded_counts, int num_rows) {
   const DeviceScope scope(input);
-  const Shapes shapes = DispatchShapes(input.shape(), scales.shape(), ids.shape(), {}, counts.shape(), {}, num_rows);
-  const DataTypes types = DispatchTypes(input.dtype(), scales.dtype(), {}, {}, {}, {});
-  Tensors outputs;
-  outputs.reserve(shapes.size());
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    const ScaleLayout layout = i == 1 ? kLayout : ScaleLayout::kRowMajor;
-    outputs.push_back(
-        AllocateScales(common::make_ddim(shapes[i]), types[i], input.place(), layout, TmaRows(shapes[0][0])));
-  }
+  const auto specs = DispatchSpecs(input.dims(), {scales.dims(), scales.dtype()}, ids.dims(), counts.numel(), num_rows);
+  Tensors outputs(specs.size());
+  const auto allocate = [&](std::initializer_list<int> chosen) {
+    // A static graph takes its operators' outputs to share no memory.
+    if (kLayout == ScaleLayout::kColumnMajor) return AllocateTogether(specs.data(), chosen, input.place(), outputs);
+    for (const int i : chosen) outputs[i] = Allocate(specs[i].dims, specs[i].dtype, input.place());
+  };
+  outputs[0] = Allocate(specs[0].dims, specs[0].dtype, input.place());
+  outputs[1] = AllocateScales(specs[1].dims, specs[1].dtype, input.place(), kLayout, TmaRows(specs[0].dims[0]));
+  allocate({2, 5, 6, 8});
+  allocate({3, 4, 7});  // Apart, since callers read counts on the host, and `numpy` copies a view's whole allocation.
   const Tensor packed_input = Packed(input), packed_ids = Contiguous(ids), packed_weights = Contiguous(weights);
   const Tensor packed_counts = Contiguous(counts), packed_padded_counts = Contiguous(padded_counts);
 
@@ -67,9 +81,9 @@ Tensors Dispatch(const Tensor& input, const Tensor& scales, const Tensor& ids, c
   params.num_tokens = ids.dims()[0];
   params.top_k = ids.dims()[1];
   params.num_experts = counts.numel();
-  params.num_rows = shapes[0][0];
-  params.hidden_size = shapes[0][1];
-  params.scale_columns = shapes[1][1];
+  params.num_rows = specs[0].dims[0];
+  params.hidden_size = specs[0].dims[1];
+  params.scale_columns = specs[1].dims[1];
   params.input = Data<uint8_t>(packed_input);
   params.scales = Data<uint32_t>(scales);
   params.scale_token_stride = scales.strides()[0];

@@ -1,6 +1,8 @@
 """The Mixture-of-Experts layer."""
 
+import functools
 import math
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -297,19 +299,20 @@ class FusedMoE(QuantizedLayer):
         state.update((name, buffers[name]) for name in (_ACTIVATION_SCALES, _BOUNDS) if name in buffers)
         return state
 
-    def _tensors(self, x: paddle.Tensor, prefix: str, names: Sequence[str]) -> Experts:
+    def _tensors(self, x: paddle.Tensor, prefix: str, names: tuple[str, ...]) -> Experts:
         # Attribute access is slow, but only it turns a buffer into a value of a static graph.
         if isinstance(x, paddle.Tensor):
-            return tuple([self._buffers[prefix + name] for name in names])
+            return _picker(prefix, names)(self._buffers)
         return tuple([getattr(self, prefix + name) for name in names])
 
     def _router(self, x: paddle.Tensor) -> Router:
         if not self._has_router:
             raise ValueError("This layer was made without a router, so it can only run `experts`.")
-        return Router(*self._tensors(x, "router_", Router._fields))
+        return Router._make(self._tensors(x, "router_", Router._fields))
 
     def _activation_scales(self, x: paddle.Tensor) -> paddle.Tensor | None:
-        return self._tensors(x, "", [_ACTIVATION_SCALES])[0] if _ACTIVATION_SCALES in self._buffers else None
+        scales = self._buffers.get(_ACTIVATION_SCALES)
+        return scales if scales is None or isinstance(x, paddle.Tensor) else getattr(self, _ACTIVATION_SCALES)
 
     def _local(self, x: paddle.Tensor) -> LocalExperts:
         shard, kind = self.shard, FORMATS[self.weight_format]
@@ -387,6 +390,11 @@ def _experts(
 @untraced
 def _deepep(method: Callable[..., paddle.Tensor], layer: FusedMoE, *received: Any) -> paddle.Tensor:
     return method(layer._local(layer._anchor()), *received)
+
+
+@functools.cache
+def _picker(prefix: str, names: tuple[str, ...]) -> Callable[[State], Experts]:
+    return operator.itemgetter(*(prefix + name for name in names))
 
 
 def _check_config(config: MoEConfig, weight_format: str) -> None:

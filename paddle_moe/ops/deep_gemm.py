@@ -11,25 +11,37 @@ import paddle
 
 from paddle_moe import dispatch
 from paddle_moe.backends import BACKENDS, backend_for, cpu
-from paddle_moe.checks import FP8, MAX_PAIRS, SCALE_TYPES, check_choice, check_codes_and_scales, check_int, check_tensor
+from paddle_moe.checks import (
+    FP8,
+    MAX_PAIRS,
+    SCALE_TYPES,
+    check_choice,
+    check_codes_and_scales,
+    check_int,
+    check_tensor,
+    remembered,
+)
 from paddle_moe.reference.fp8 import num_blocks
 
 Operand = Sequence[paddle.Tensor]
+_DENSE, _CONTIGUOUS, _MASKED = range(3)
 
 
-@dispatch.untraced
-def _run(
-    a: Operand,
-    b: Operand,
+@remembered
+def _check(
+    a_codes: paddle.Tensor,
+    a_scale: paddle.Tensor,
+    b_codes: paddle.Tensor,
+    b_scale: paddle.Tensor,
     out: paddle.Tensor,
-    groups: paddle.Tensor | None = None,
-    masked: bool = False,
-    addend: paddle.Tensor | None = None,
-    expected_rows: int = 1,
-) -> None:
-    (a_codes, a_scale), (b_codes, b_scale) = check_codes_and_scales("a", a), check_codes_and_scales("b", b)
+    addend: paddle.Tensor | None,
+    groups: paddle.Tensor | None,
+    layout: int,
+) -> str:
+    """Returns the operands' weight format."""
+    masked, groups_name = layout == _MASKED, "masked_m" if layout == _MASKED else "m_indices"
     *a_rows, depth = check_tensor("a's codes", a_codes, (FP8,), ("groups", "rows", "depth")[0 if masked else 1 :])
-    group_axis: list[int | str] = [] if groups is None else [a_rows[0] if masked else "groups"]
+    group_axis: list[int | str] = [] if layout == _DENSE else [a_rows[0] if masked else "groups"]
     *b_groups, columns, _ = check_tensor("b's codes", b_codes, (FP8,), [*group_axis, "columns", depth], a_codes)
     check_int("the depth", depth, 16, multiple_of=16)
     check_int("the number of columns", columns, 8, multiple_of=8)
@@ -41,24 +53,37 @@ def _run(
     blocks, words = num_blocks(depth), -(-num_blocks(depth) // 4)
     a_packed, b_packed = (getattr(scale, "dtype", None) == paddle.int32 for scale in (a_scale, b_scale))
     padded_rows = [a_rows[-1] + -a_rows[-1] % 4]
-    scale_rows = padded_rows if groups is None and getattr(a_scale, "shape", [])[:1] == padded_rows else a_rows
+    scale_rows = padded_rows if layout == _DENSE and getattr(a_scale, "shape", [])[:1] == padded_rows else a_rows
     check_tensor("a's scales", a_scale, SCALE_TYPES, [*scale_rows, words if a_packed else blocks], a_codes)
     block_shape = [columns, words] if b_packed else [num_blocks(columns), blocks]
     check_tensor("b's scales", b_scale, SCALE_TYPES, b_groups + block_shape, a_codes)
     check_tensor("the output", out, (paddle.bfloat16,), [*a_rows, columns], a_codes)
-    if isinstance(out, paddle.Tensor) and out.size and (not out.is_contiguous() or out.data_ptr() % 16):
-        raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
-    if groups is not None:
-        check_tensor("masked_m" if masked else "m_indices", groups, (paddle.int32,), a_rows[:1], a_codes)
+    if layout != _DENSE:
+        check_tensor(groups_name, groups, (paddle.int32,), a_rows[:1], a_codes)
     if addend is not None:
         check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
-    backend = BACKENDS[backend_for("auto", a_codes, "fp8_ue8m0" if a_packed and b_packed else "fp8")]
-    options = expected_rows, getattr(backend, "number", 0)
+    return "fp8_ue8m0" if a_packed and b_packed else "fp8"
+
+
+@dispatch.untraced
+def _run(
+    layout: int,
+    a: Operand,
+    b: Operand,
+    out: paddle.Tensor,
+    recipe: Sequence[int] | None,
+    groups: paddle.Tensor | None = None,
+    expected_rows: int = 1,
+    addend: paddle.Tensor | None = None,
+) -> None:
+    if recipe is not None:
+        check_choice("recipe", tuple(recipe), (None, (1, 128, 128)))
+    (a_codes, a_scale), (b_codes, b_scale) = check_codes_and_scales("a", a), check_codes_and_scales("b", b)
+    weight_format = _check(a_codes, a_scale, b_codes, b_scale, out, addend, groups, layout)
+    if isinstance(out, paddle.Tensor) and (not out.is_contiguous() or out.data_ptr() % 16) and out.size:
+        raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
+    options = expected_rows, getattr(BACKENDS[backend_for("auto", a_codes, weight_format)], "number", 0)
     dispatch.run("fp8_gemm", cpu.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
-
-
-def _check_recipe(recipe: Sequence[int] | None) -> None:
-    check_choice("recipe", recipe and tuple(recipe), (None, (1, 128, 128)))
 
 
 def fp8_gemm_nt(
@@ -74,8 +99,7 @@ def fp8_gemm_nt(
 
     Nothing is compiled and no scale is cast, so the last two arguments change nothing.
     """
-    _check_recipe(recipe)
-    _run(a, b, d, addend=c)
+    _run(_DENSE, a, b, d, recipe, None, 1, c)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -91,9 +115,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
 
     A group's rows start on a multiple of 128. Rows marked -1 are undefined in `d`.
     """
-    _check_recipe(recipe)
-    check_tensor("m_indices", m_indices, (paddle.int32,))
-    _run(a, b, d, m_indices)
+    _run(_CONTIGUOUS, a, b, d, recipe, m_indices)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -110,10 +132,8 @@ def m_grouped_fp8_gemm_nt_masked(
 
     Other rows of `d` stay as they are. `expected_m`, the usual count, is a hint and never a bound.
     """
-    _check_recipe(recipe)
-    check_tensor("masked_m", masked_m, (paddle.int32,))
     check_int("expected_m", expected_m, 1)
-    _run(a, b, d, masked_m, masked=True, expected_rows=min(expected_m, MAX_PAIRS))
+    _run(_MASKED, a, b, d, recipe, masked_m, min(expected_m, MAX_PAIRS))
 
 
 def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: paddle.Tensor) -> None:

@@ -15,6 +15,7 @@ from paddle_moe.checks import (
     check_choice,
     check_int,
     check_tensor,
+    remembered,
 )
 from paddle_moe.reference import permute as reference
 from paddle_moe.reference.fp8 import BLOCK
@@ -36,6 +37,33 @@ def count_tokens_per_expert_func(
     check_tensor("topk_ids", topk_ids, _INT64, ("tokens", "top_k"))
     check_int("num_experts", num_experts, 1, MAX_EXPERTS)
     return dispatch.run("count_tokens", reference.count_tokens, topk_ids, num_experts, bool(compute_padded_cumsum))
+
+
+@remembered
+def _check_dispatch(
+    input: paddle.Tensor,
+    scale: paddle.Tensor,
+    topk_ids: paddle.Tensor,
+    topk_weights: paddle.Tensor,
+    counts: paddle.Tensor,
+    padded_counts: paddle.Tensor,
+) -> None:
+    *leading, hidden_size = check_tensor("input", input, (FP8,)) or [0]
+    if len(leading) not in (1, 2):
+        raise ValueError(f"input must have shape [tokens, hidden] or [batch, length, hidden], not {list(input.shape)}")
+    check_int("input's width", hidden_size, BLOCK, multiple_of=BLOCK)
+    num_tokens = math.prod(leading) if min(leading) >= 0 else -1
+    blocks = hidden_size // BLOCK
+    columns = -(-blocks // 4) if getattr(scale, "dtype", None) == paddle.int32 else blocks
+    check_tensor("scale", scale, SCALE_TYPES, (num_tokens, columns), input)
+    _, top_k = check_tensor("topk_ids", topk_ids, _INT64, (num_tokens, "top_k"), input)
+    check_int("topk_ids' width", top_k, 1, MAX_TOP_K)
+    if num_tokens * top_k > _MAX_ROWS:
+        raise ValueError(f"topk_ids must have at most {_MAX_ROWS} entries, not {num_tokens * top_k}")
+    check_tensor("topk_weights", topk_weights, _FLOAT32, (num_tokens, top_k), input)
+    (num_experts,) = check_tensor("num_experts_per_rank_tensor", counts, _INT32, ("experts",), input)
+    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
+    check_tensor("num_experts_per_rank_padded_tensor", padded_counts, _INT32, (num_experts,), input)
 
 
 @unified
@@ -64,29 +92,34 @@ def ep_moe_expert_dispatch_fp8(
     7. the counts, int32 [G];
     8. each row's expert or -1, int32 [R].
     """
-    *leading, hidden_size = check_tensor("input", input, (FP8,)) or [0]
-    if len(leading) not in (1, 2):
-        raise ValueError(f"input must have shape [tokens, hidden] or [batch, length, hidden], not {list(input.shape)}")
-    check_int("input's width", hidden_size, BLOCK, multiple_of=BLOCK)
-    num_tokens = math.prod(leading) if min(leading) >= 0 else -1
-    blocks = hidden_size // BLOCK
-    columns = -(-blocks // 4) if getattr(scale, "dtype", None) is paddle.int32 else blocks
-    check_tensor("scale", scale, SCALE_TYPES, (num_tokens, columns), input)
-    _, top_k = check_tensor("topk_ids", topk_ids, _INT64, (num_tokens, "top_k"), input)
-    check_int("topk_ids' width", top_k, 1, MAX_TOP_K)
-    if num_tokens * top_k > _MAX_ROWS:
-        raise ValueError(f"topk_ids must have at most {_MAX_ROWS} entries, not {num_tokens * top_k}")
-    check_tensor("topk_weights", topk_weights, _FLOAT32, (num_tokens, top_k), input)
     counts, padded_counts = num_experts_per_rank_tensor, num_experts_per_rank_padded_tensor
-    (num_experts,) = check_tensor("num_experts_per_rank_tensor", counts, _INT32, ("experts",), input)
-    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
-    check_tensor("num_experts_per_rank_padded_tensor", padded_counts, _INT32, (num_experts,), input)
+    _check_dispatch(input, scale, topk_ids, topk_weights, counts, padded_counts)
     if use_in_ep:
         check_int("token_nums_this_rank_padded", token_nums_this_rank_padded, 0, _MAX_ROWS)
     num_rows = token_nums_this_rank_padded if use_in_ep else -1
     return dispatch.run(
         "dispatch_fp8", reference.dispatch_fp8, input, scale, topk_ids, topk_weights, counts, padded_counts, num_rows
     )
+
+
+@remembered
+def _check_combine(
+    ffn_out: paddle.Tensor,
+    expert_scales_float: paddle.Tensor,
+    rows_by_expert: paddle.Tensor,
+    top_k_indices: paddle.Tensor,
+    down_proj_bias: paddle.Tensor | None,
+) -> None:
+    num_rows, hidden_size = check_tensor("ffn_out", ffn_out, HALF_TYPES, ("rows", "hidden"))
+    check_int("ffn_out's width", hidden_size, 8, multiple_of=8)
+    check_tensor("expert_scales_float", expert_scales_float, _FLOAT32, (num_rows,), ffn_out)
+    num_experts, num_tokens = check_tensor(
+        "permute_indices_per_token", rows_by_expert, _INT32, ("experts", "tokens"), ffn_out
+    )
+    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
+    check_tensor("top_k_indices", top_k_indices, _INT32, (num_tokens, num_experts))
+    if down_proj_bias is not None:
+        check_tensor("down_proj_bias", down_proj_bias, (ffn_out.dtype,), (num_experts, hidden_size), ffn_out)
 
 
 @unified
@@ -104,17 +137,8 @@ def ep_moe_expert_combine(
     The next three arguments are outputs 5, 2 and 6 of `ep_moe_expert_dispatch_fp8`. Each of a token's experts also adds
     its row of `down_proj_bias` [G, H], unweighted. The last two must keep their defaults: routing applies them.
     """
-    num_rows, hidden_size = check_tensor("ffn_out", ffn_out, HALF_TYPES, ("rows", "hidden"))
-    check_int("ffn_out's width", hidden_size, 8, multiple_of=8)
-    check_tensor("expert_scales_float", expert_scales_float, _FLOAT32, (num_rows,), ffn_out)
     rows_by_expert = permute_indices_per_token
-    num_experts, num_tokens = check_tensor(
-        "permute_indices_per_token", rows_by_expert, _INT32, ("experts", "tokens"), ffn_out
-    )
-    check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
-    check_tensor("top_k_indices", top_k_indices, _INT32, (num_tokens, num_experts))
-    if down_proj_bias is not None:
-        check_tensor("down_proj_bias", down_proj_bias, (ffn_out.dtype,), (num_experts, hidden_size), ffn_out)
+    _check_combine(ffn_out, expert_scales_float, rows_by_expert, top_k_indices, down_proj_bias)
     check_choice("norm_topk_prob", norm_topk_prob, (False,))
     check_choice("routed_scaling_factor", routed_scaling_factor, (1.0,))
     return dispatch.run("combine", reference.combine, ffn_out, expert_scales_float, rows_by_expert, down_proj_bias)
