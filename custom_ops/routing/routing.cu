@@ -8,6 +8,11 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / 32;
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
+constexpr int kThreadsPerSm = 2048;
+#else
+constexpr int kThreadsPerSm = 1536;
+#endif
 
 template <int kPerLane>
 __device__ __forceinline__ void ZeroRow(float* row, int width) {
@@ -22,7 +27,7 @@ __device__ __forceinline__ void ZeroRow(float* row, int width) {
 }
 
 template <int kPerLane, bool kFromLogits>
-__global__ void __launch_bounds__(kThreads, kPerLane <= 8 ? 2048 / kThreads : 1)
+__global__ void __launch_bounds__(kThreads, kPerLane <= 8 ? kThreadsPerSm / kThreads : 1)
     RoutingKernel(const RoutingParams params) {
   const RoutingRule& rule = params.rule;
   // The shuffle tells the compiler that the warp exits as one.
