@@ -72,6 +72,9 @@ SCALE_FORMS = pytest.mark.parametrize(
         (127, 256, 1024),
         (200, 264, 400),
         (2200, 2312, 144),
+        (40, 4232, 1552),
+        (130, 4360, 1424),
+        (2250, 4360, 400),
     ],
 )
 def test_dense(device, rows, columns, depth, packed, column_major):
@@ -156,6 +159,22 @@ def test_masked(device, packed, column_major, capacity, expected_m):
     )
     assert_rows_close(array(out)[live], (a_values @ b_values.swapaxes(1, 2))[live])
     assert np.isnan(array(out)[~live]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expected_m", [1, 128, 200, 3000])
+def test_masked_with_several_tiles_for_each_block(gpu, expected_m):
+    counts = np.array([2100, 0, 100, 300], np.int32)
+    live = np.arange(2100) < counts[:, None]
+    (*a, a_values), (*b, b_values) = operand((4, 2100, 256), 1, 0), operand((4, 3336, 256), 128, 1)
+    out = poisoned([4, 2100, 3336], gpu)
+    deep_gemm.m_grouped_fp8_gemm_nt_masked(
+        to_device(*a, gpu), to_device(*b, gpu), out, paddle.to_tensor(counts).to(gpu), expected_m
+    )
+    actual = array(out)
+    for group, count in enumerate(counts):
+        assert_rows_close(actual[group, :count], a_values[group, :count] @ b_values[group].T)
+    assert np.isnan(actual[~live]).all()
 
 
 @pytest.mark.gpu

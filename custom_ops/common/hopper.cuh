@@ -55,6 +55,11 @@ __device__ __forceinline__ uint64_t SwizzledTileDescriptor(uint32_t shared, uint
   return ((shared & 0x3ffff) >> 4 | leading_bytes >> 4 << 16) | kEightRows << 32 | kSwizzle128 << 62;
 }
 
+// Such a descriptor from its low word, which holds the start. Sums are cheaper in 32 bits.
+__device__ __forceinline__ uint64_t WidenDescriptor(uint32_t low) {
+  return (SwizzledTileDescriptor(0) & ~0xffffffffull) | low;
+}
+
 // Stops the compiler from moving uses of WGMMA's registers across this point.
 template <typename T, int kCount>
 __device__ __forceinline__ void FenceRegisters(T (&registers)[kCount]) {

@@ -1,6 +1,7 @@
 // DeepGEMM's products, and FP8Linear's. Python has checked every argument.
 #include "common/binding.h"
 
+#include "common/outputs.h"
 #include "gemm/grouped.h"
 #include "moe/convert.h"
 #include "quant/quant.h"
@@ -79,10 +80,10 @@ Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weigh
   WithScratch(x, [&](Scratch& scratch) {
     const bool rounds = x.dtype() == DataType::FLOAT32;
     void* const halves = rounds ? scratch.Take<uint16_t>(x.numel()) : Data(x);
+    const int64_t pitch = TmaRows(num_rows);  // The tiled kernel is faster with column-major scales.
     const QuantOutputs quantized{
-        false,  1.0f, scratch.Take<uint8_t>(x.numel()), scratch.Take<uint32_t>(int64_t{num_rows} * blocks), 0,
-        blocks, 1};
-    problem.input = {quantized.codes, reinterpret_cast<const float*>(quantized.scales), blocks, 1, depth};
+        false, 1.0f, scratch.Take<uint8_t>(x.numel()), scratch.Take<uint32_t>(pitch * blocks), 0, 1, pitch};
+    problem.input = {quantized.codes, reinterpret_cast<const float*>(quantized.scales), 1, pitch, depth};
     if (scratch.allocated()) {
       if (rounds) LaunchSplitIntoBf16(Data(x), FloatType::kFp32, x.numel(), 1, halves, scope.stream());
       LaunchDenseQuant({halves, rounds ? FloatType::kBf16 : FloatTypeOf(x), num_rows, depth, 0}, quantized,

@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kThreads) ListTilesKernel(const RowGroups rows
     if (contiguous) {
       part = ContiguousPart(rows, index, tile_rows);
     } else if (index < parts) {
-      const int live = rows.layout == RowLayout::kMasked ? min(max(rows.groups[index], 0), capacity) : capacity;
-      part = {{index, 0, index * capacity, live}, CountTiles(live, tile_rows)};
+      part.run = WholeGroup(rows, index, capacity);
+      part.tiles = CountTiles(part.run.num_rows, tile_rows);
     }
     int before, added;
     Scan(storage).ExclusiveSum(part.tiles, before, added);
@@ -86,9 +86,7 @@ __global__ void UnpackScalesKernel(const GivenScales given, int row_blocks, int 
   ReleaseNextKernel();
   WaitForPreviousKernel();
   if (index >= count) return;
-  const uint32_t word = given.words[row / row_blocks * given.group_stride + row % row_blocks * given.row_stride +
-                                    (given.packed ? block / 4 : block) * given.block_stride];
-  scales[index] = ScaleFromWord(word, given.packed, block);
+  scales[index] = ScaleFromWord(*given.Word(row / row_blocks, row % row_blocks, block), given.packed, block);
 }
 
 void LaunchPortableGemm(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stream) {
@@ -147,12 +145,17 @@ void LaunchGroupedGemm(const GroupedProblem& problem, Scratch& scratch, cudaStre
   tiled.plain = {problem.input, problem.weights, {}, column_tiles};
   tiled.plain.weights.scales = PlainScales(problem, scratch, stream);
   tiled.plain_output = problem.output;
-  tiled.tiles = TakeTileList(problem.rows, tile_rows, scratch);
-  tiled.next_item = tiled.tiles.counters->next_item;
-  if (!scratch.allocated()) return;
-
-  LaunchListTiles(problem.rows, tiled.tiles, tile_rows, stream);
-  LaunchWgmmaFp8(tiled, stream);
+  // Listing costs about 3 us. It pays once blocks take several tiles of uneven size, which they then claim as they go.
+  const int64_t usual_tiles = int64_t{problem.rows.num_groups} * CeilDiv(usual_rows, tile_rows) * column_tiles;
+  const bool few_tiles = usual_tiles << tiled.config.paired() <= 2 * CurrentDevice().num_sms;
+  if (problem.rows.layout == RowLayout::kDense || (!contiguous && few_tiles)) {
+    tiled.unlisted = problem.rows;
+  } else {
+    tiled.tiles = TakeTileList(problem.rows, tile_rows, scratch);
+    tiled.next_item = tiled.tiles.counters->next_item;
+    if (scratch.allocated()) LaunchListTiles(problem.rows, tiled.tiles, tile_rows, stream);
+  }
+  if (scratch.allocated()) LaunchWgmmaFp8(tiled, stream);
 }
 
 }  // namespace paddle_moe

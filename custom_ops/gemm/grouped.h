@@ -6,27 +6,16 @@
 
 namespace paddle_moe {
 
-enum class RowLayout {
-  kDense,       // one group
-  kContiguous,  // `groups` names each row's group, or is -1; a group's rows start on a multiple of 128
-  kMasked,      // each group has `capacity` rows, and `groups` says how many of them are live
-};
-
-struct RowGroups {
-  RowLayout layout;
-  int num_rows;  // of all groups together
-  int num_groups;
-  const int* groups;
-
-  __host__ __device__ int capacity() const { return num_rows / num_groups; }
-};
-
 // Weight scales as they were given: [groups, blocks of rows, blocks of depth] with these strides, or with `packed` four
 // ue8m0 bytes to a word along the depth.
 struct GivenScales {
   const uint32_t* words;
   int64_t group_stride, row_stride, block_stride;
   bool packed;
+
+  __host__ __device__ const uint32_t* Word(int group, int row_block, int block) const {
+    return words + group * group_stride + row_block * row_stride + (packed ? block / 4 : block) * block_stride;
+  }
 };
 
 struct GroupedProblem {

@@ -28,6 +28,21 @@ struct TileCounters {
   __host__ __device__ void Start(int tiles) { num_tiles = tiles, next_item[0] = next_item[1] = 0; }
 };
 
+enum class RowLayout {
+  kDense,       // one group
+  kContiguous,  // `groups` names each row's group, or is -1; a group's rows start on a multiple of 128
+  kMasked,      // each group has `capacity` rows, and `groups` says how many of them are live
+};
+
+struct RowGroups {
+  RowLayout layout;
+  int num_rows;  // of all groups together
+  int num_groups;
+  const int* groups;
+
+  __host__ __device__ int capacity() const { return num_rows / num_groups; }
+};
+
 struct TileList {
   TileRun* runs;  // for each tile, the run that holds it
   TileCounters* counters;
@@ -42,15 +57,26 @@ __device__ __forceinline__ int CountTiles(int rows, int tile_rows) {
   return (rows + tile_rows - 1) >> __popc(tile_rows - 1);
 }
 
+// All live rows of a dense or masked group, as if it began the list.
+__device__ __forceinline__ TileRun WholeGroup(const RowGroups& rows, int group, int capacity) {
+  const int live = rows.layout == RowLayout::kMasked ? min(max(rows.groups[group], 0), capacity) : capacity;
+  return {group, 0, group * capacity, live};
+}
+
+// The run that holds a group's `tile`-th tile.
+__device__ __forceinline__ TileRun RunWithin(const TileRun& whole, int tile, int tile_rows) {
+  const int run_tiles = kRunRows >> (32 - __clz(tile_rows - 1));  // a power of two, even if `tile_rows` is not
+  const int start = tile & -run_tiles;
+  return {whole.group, whole.first_tile + start, whole.first_row + start * tile_rows,
+          min(whole.num_rows - start * tile_rows, run_tiles * tile_rows)};
+}
+
 // Lists the tiles of one group's rows; `step` threads with consecutive `first` share the work.
 __device__ __forceinline__ void ListTiles(const TileList& list, const TileRun& whole, int tile_rows, int first,
                                           int step) {
-  const int run_tiles = kRunRows >> (32 - __clz(tile_rows - 1));  // a power of two, even if `tile_rows` is not
 #pragma unroll 1
   for (int tile = first; tile * tile_rows < whole.num_rows; tile += step) {
-    const int start = tile & -run_tiles;
-    list.runs[whole.first_tile + tile] = {whole.group, whole.first_tile + start, whole.first_row + start * tile_rows,
-                                          min(whole.num_rows - start * tile_rows, run_tiles * tile_rows)};
+    list.runs[whole.first_tile + tile] = RunWithin(whole, tile, tile_rows);
     list.progress[whole.first_tile + tile] = 0;
   }
 }

@@ -119,12 +119,54 @@ __device__ __forceinline__ void StoreFloat32(TileTotals& totals, const WarpTile&
   });
 }
 
-// TMA stores 16 whole rows while the warp goes on. Fewer take plain stores, since the next rows are another group's.
-template <typename T>
-__device__ __forceinline__ void StorePlain(const TileTotals& totals, const WarpTile& tile, const PlainOutput& output,
-                                           const CUtensorMap& map, uint8_t* staging, int num_buffers) {
+// A warp's way out for plain products in 16 bits, half a tile at a time.
+struct PlainStore {
+  const PlainOutput& output;
+  const CUtensorMap& map;
+  uint8_t* staging;
+  int num_buffers;
+
+  // TMA stores 16 whole rows while the warp goes on.
+  template <typename T>
+  __device__ __forceinline__ void WholeRows(const TileTotals& totals, const WarpTile& tile, int half) const {
+    const uint8_t* const buffers = Stage<T>(totals, half);
+    const int first_column = tile.column_tile * kTileColumns + 128 * half;
+    cute::tma_store_fence();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+      cute::SM90_TMA_STORE_2D::copy(&map, buffers, first_column, tile.first_row);
+      cute::SM90_TMA_STORE_2D::copy(&map, buffers + kStagingBytes, first_column + 64, tile.first_row);
+    }
+    __syncwarp();
+    cute::tma_store_arrive();
+  }
+
+  // Fewer take plain stores, since the next rows are another group's.
+  template <typename T>
+  __device__ __forceinline__ void SomeRows(const TileTotals& totals, const WarpTile& tile, int half) const {
+    const uint8_t* const buffers = Stage<T>(totals, half);
+    const int chunk = threadIdx.x % 16, column = tile.column_tile * kTileColumns + 128 * half + 8 * chunk;
+    __syncwarp();
+#pragma unroll 2
+    for (int pair = 0; pair < tile.num_rows; pair += 2) {
+      const int row = pair + threadIdx.x % 32 / 16;
+      if (row >= tile.num_rows || column >= output.columns) continue;
+      *reinterpret_cast<uint4*>(static_cast<T*>(output.values) + (tile.first_row + row) * output.row_stride + column) =
+          *reinterpret_cast<const uint4*>(buffers + chunk / 8 * kStagingBytes + SwizzledOffset(row, chunk));
+    }
+    __syncwarp();
+    cute::tma_store_arrive();
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void Tile(const TileTotals& totals, const WarpTile& tile) const {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2; ++half)
+      tile.num_rows == kWarpRows ? WholeRows<T>(totals, tile, half) : SomeRows<T>(totals, tile, half);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ const uint8_t* Stage(const TileTotals& totals, int half) const {
     uint8_t* const buffers = staging + (num_buffers == 4 ? 2 * half * kStagingBytes : 0);
     num_buffers == 4 ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
     __syncwarp();
@@ -134,29 +176,8 @@ __device__ __forceinline__ void StorePlain(const TileTotals& totals, const WarpT
       StageChunks(buffers + chunk / 8 * kStagingBytes, chunk % 8, PackPair<T>(v[0], v[1]), PackPair<T>(v[2], v[3]),
                   PackPair<T>(v[4], v[5]), PackPair<T>(v[6], v[7]));
     }
-    const int first_column = tile.column_tile * kTileColumns + 128 * half;
-    if (tile.num_rows == kWarpRows) {
-      cute::tma_store_fence();
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) {
-        cute::SM90_TMA_STORE_2D::copy(&map, buffers, first_column, tile.first_row);
-        cute::SM90_TMA_STORE_2D::copy(&map, buffers + kStagingBytes, first_column + 64, tile.first_row);
-      }
-    } else {
-      const int chunk = threadIdx.x % 16, column = first_column + 8 * chunk;
-      __syncwarp();
-#pragma unroll 2
-      for (int pair = 0; pair < tile.num_rows; pair += 2) {
-        const int row = pair + threadIdx.x % 32 / 16;
-        if (row >= tile.num_rows || column >= output.columns) continue;
-        *reinterpret_cast<uint4*>(static_cast<T*>(output.values) + (tile.first_row + row) * output.row_stride +
-                                  column) =
-            *reinterpret_cast<const uint4*>(buffers + chunk / 8 * kStagingBytes + SwizzledOffset(row, chunk));
-      }
-    }
-    __syncwarp();
-    cute::tma_store_arrive();
+    return buffers;
   }
-}
+};
 
 }  // namespace paddle_moe

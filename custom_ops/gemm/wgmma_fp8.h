@@ -20,6 +20,11 @@ struct Fp8Rows {
   int64_t scale_group_gap;  // added to a scale's index once for each earlier group
   bool packed_scales;       // four ue8m0 bytes to a word along the depth
   int row_gap;              // gate and up: bytes from the end of a row's codes to the next row, a multiple of 16
+
+  // From a row's first scale to the word that holds that of `block`.
+  __host__ __device__ int64_t ScaleOffset(uint32_t block) const {
+    return (block >> (packed_scales ? 2 : 0)) * scale_block_stride;
+  }
 };
 
 #ifdef __CUDACC__
@@ -82,6 +87,8 @@ struct WgmmaProblem {
   PlainOutput plain_output;
   WgmmaConfig config;
   ByteRange likely_weights;  // prefetched while the tiles are being listed
+  // A plain product alone may give its dense or masked rows here, in place of `tiles` and `next_item`.
+  RowGroups unlisted;
 };
 
 void LaunchWgmmaFp8(const WgmmaProblem& problem, cudaStream_t stream);

@@ -21,7 +21,7 @@ __device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const T
   const WgmmaConfig& config = problem.config;
   const int lane = threadIdx.x % 32;
   RingCursor ring;
-  ForEachItem(control, [&](const WorkItem& item, ItemKind kind, RingCursor) {
+  ForEachItem(control, [&](const WorkItem& item, ItemKind kind) {
     const bool plain = kind == ItemKind::kPlain;
     const Product& product = plain ? problem.plain : problem.gated;
     const int slice = Uniform(item.group) - product.weights.groups, offset = max(slice, 0) * problem.slice_width;
@@ -77,7 +77,7 @@ class RowLoader {
       : problem_(problem), maps_(maps), shared_(shared), control_(control), thread_(threadIdx.x % kRowLoaderThreads) {}
 
   __device__ __forceinline__ void Run() {
-    ForEachItem(control_, [&](const WorkItem& item, ItemKind kind, RingCursor) {
+    ForEachItem(control_, [&](const WorkItem& item, ItemKind kind) {
       if (kind == ItemKind::kPlain) return LoadConsecutive(item);
       const int num_rows = Uniform(item.num_rows);
       if (num_rows <= 16) return Gather<2>(item);
@@ -107,7 +107,7 @@ class RowLoader {
   template <int kCount>
   __device__ __forceinline__ void CopyScales(const float* const (&scales)[kCount], const Fp8Rows& input,
                                              uint32_t block) {
-    const int64_t offset = (block >> (input.packed_scales ? 2 : 0)) * input.scale_block_stride;
+    const int64_t offset = input.ScaleOffset(block);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       CopyAsync4(SharedAddress(&control_.scales[ring_.stage].rows[thread_ + i * kRowLoaderThreads]),
@@ -151,11 +151,20 @@ class RowLoader {
       while (LoadProgress(problem_.tiles.progress + item.first_tile) < awaited) __nanosleep(32);
       __syncwarp();
     }
+    // Copying scales one by one slows the products by 3%, so they come in bulk if they lie in aligned columns.
+    const float* const first_scale = ScalesOf(input, item, first_row);
+    const bool in_bulk = Uniform(input.scale_row_stride == 1 && input.scale_block_stride % 4 == 0 &&
+                                 reinterpret_cast<uintptr_t>(first_scale) % 16 == 0);
+    const int scale_bytes = in_bulk ? RoundUp(uint32_t(Uniform(item.num_rows)), 4) * sizeof(float) : 0;
     const bool first_warp = Uniform(thread_ < 32);
     ForStages(item, [&](uint8_t* stage, int block) {
       Barrier& full = control_.full[ring_.stage];
       if (first_warp && cute::elect_one_sync()) {
-        full.expect_transaction(boxes * kRowBoxRows * kScaleBlock);
+        full.expect_transaction(boxes * kRowBoxRows * kScaleBlock + scale_bytes);
+        if (scale_bytes > 0) {
+          cute::SM90_BULK_COPY_G2S::copy(first_scale + input.ScaleOffset(block), reinterpret_cast<uint64_t*>(&full),
+                                         control_.scales[ring_.stage].rows, scale_bytes);
+        }
 #pragma unroll 1
         for (int row = 0; row < boxes * kRowBoxRows; row += kRowBoxRows) {
           cute::SM90_TMA_LOAD_2D::copy(&maps_.plain_input, reinterpret_cast<uint64_t*>(&full),
@@ -163,7 +172,7 @@ class RowLoader {
                                        stage + kWeightBytes + row * kScaleBlock, block * kScaleBlock, first_row + row);
         }
       }
-      CopyScales(scales, input, block);
+      if (!in_bulk) CopyScales(scales, input, block);
     });
   }
 

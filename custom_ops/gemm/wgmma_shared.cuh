@@ -46,7 +46,7 @@ struct alignas(16) WorkItem {
   }
 };
 
-struct StageScales {
+struct alignas(16) StageScales {
   uint32_t rows[128];
   float2 weights;  // of the tile's two halves
 };
@@ -77,17 +77,28 @@ __device__ __forceinline__ T Uniform(T value) {
   return static_cast<T>(__shfl_sync(kFullWarp, static_cast<int>(value), 0));
 }
 
-// Hands each posted item to `work(item, kind, slot)`, then retires it. Whole warps call this.
-template <typename Work>
-__device__ __forceinline__ void ForEachItem(Control& control, const Work& work) {
-  for (RingCursor slot;; slot.Advance(kQueueSlots)) {
+// A warp's place in the queue. Whole warps call its functions.
+struct ItemReader {
+  Control& control;
+  RingCursor slot;
+
+  __device__ const WorkItem& item() const { return control.items[slot.stage]; }
+  __device__ ItemKind Await() {
     control.posted[slot.stage].wait(slot.phase);
-    const ItemKind kind = Uniform(control.items[slot.stage].kind);
-    if (kind == ItemKind::kStop) return;
-    work(control.items[slot.stage], kind, slot);
+    return Uniform(item().kind);
+  }
+  __device__ void Retire() {
     __syncwarp();
     ArriveIf(threadIdx.x % 32 == 0, control.retired[slot.stage]);
+    slot.Advance(kQueueSlots);
   }
+};
+
+// Hands each posted item to `work(item, kind)`, then retires it.
+template <typename Work>
+__device__ __forceinline__ void ForEachItem(Control& control, const Work& work) {
+  ItemReader reader{control};
+  for (ItemKind kind; (kind = reader.Await()) != ItemKind::kStop; reader.Retire()) work(reader.item(), kind);
 }
 
 // The rows that it counts may then be read, by TMA too.
