@@ -1,246 +1,247 @@
-// The weights take WGMMA's 64-row side, so few input rows cost few products. The blocks of a cluster split the depth
-// and add their sums through shared memory. Two blocks fit on an SM, so the next launch can start beside this one.
+// A block takes one tile of 64 rows by a few columns. One warp loads it by TMA, and two warpgroups take the stages in
+// turn. With more rows, two blocks form a cluster, and each loads half of the weights for both.
 #include "gemm/narrow.h"
 
-#include <cooperative_groups.h>
-
 #include "common/hopper.cuh"
-#include "common/launch.cuh"
-#include "common/numbers.cuh"
+#include "common/warp.cuh"
 
 namespace paddle_moe {
 namespace {
 
-constexpr int kThreads = 2 * kWarpgroupThreads, kWarps = kThreads / 32;  // that multiply; one more warp loads
-constexpr int kColumns = kScaleBlock, kMaxRows = 64, kMaxSlices = 8, kBlocksPerSm = 2;
-constexpr int kFactorBlocks = 32;        // scale blocks whose factors are loaded together
-constexpr int kSumPitch = kColumns + 4;  // keeps a warp's transposing stores in separate banks
+constexpr int kRows = 64, kWidestTile = kScaleBlock;
+constexpr int kWarpgroups = 2, kSumThreads = kWarpgroups * kWarpgroupThreads, kThreads = kSumThreads + 32;
+constexpr int kMaxStages = 16;
 
-template <int kRows>
-struct Shared {
-  struct Stage {
-    uint8_t weights[kColumns * kScaleBlock], input[kRows * kScaleBlock];
-  };
-  static constexpr int kStages = 108 * 1024 / sizeof(Stage);
-
-  union {
-    Stage stages[kStages];
-    float sums[kRows][kSumPitch];
-  };
-  float factors[kFactorBlocks][kRows];  // a row's scale times the weights'
-  Barrier full[kStages], empty[kStages];
-};
-
-struct Maps {
+// A stage holds the input, then the weights. With few rows WGMMA reads past the input, into sums that are not stored.
+struct Ring {
   CUtensorMap weights, input;
+  int input_bytes, stage_bytes, stages;
+  bool paired;
 };
 
-struct BlockPart {
-  int first_row, first_column, first_block, end_block;
+// Follows the stages in shared memory.
+struct Control {
+  Barrier full[kMaxStages], empty[kMaxStages];
 };
 
-template <int kRows>
-__device__ __forceinline__ void LoadFactors(const GroupedProblem& problem, const BlockPart& part, int first_block,
-                                            Shared<kRows>& shared) {
-  const Fp8Rows& input = problem.input;
-  const GivenScales& given = problem.weight_scales;
-  const int row = min(part.first_row + int(threadIdx.x % kRows), problem.rows.num_rows - 1);
-  const float* const row_scales = input.scales + row * input.scale_row_stride;
-  const uint32_t* const weight_scales = given.words + part.first_column / kScaleBlock * given.row_stride;
-  float factors[kFactorBlocks * kRows / kThreads];
-  const auto slot = [](int i) { return (i * kThreads + int(threadIdx.x)) / kRows; };
-#pragma unroll
-  for (int i = 0; i < kFactorBlocks * kRows / kThreads; ++i) {
-    const int block = min(first_block + slot(i), part.end_block - 1);
-    const float word = row_scales[(input.packed_scales ? block / 4 : block) * input.scale_block_stride];
-    factors[i] =
-        ScaleFromWord(__float_as_uint(word), input.packed_scales, block) *
-        ScaleFromWord(weight_scales[(given.packed ? block / 4 : block) * given.block_stride], given.packed, block);
-  }
-#pragma unroll
-  for (int i = 0; i < kFactorBlocks * kRows / kThreads; ++i) shared.factors[slot(i)][threadIdx.x % kRows] = factors[i];
-}
+template <int kColumns>
+class NarrowTile {
+ public:
+  __device__ NarrowTile(const GroupedProblem& problem, const Ring& ring, uint8_t* shared)
+      : problem_(problem),
+        ring_(ring),
+        shared_(shared),
+        control_(*reinterpret_cast<Control*>(shared + ring.stages * ring.stage_bytes)),
+        first_row_(blockIdx.x * kRows),
+        first_column_(blockIdx.y * kColumns),
+        blocks_(CeilDiv(uint32_t(problem.weights.depth), kScaleBlock)) {}
 
-template <int kRows>
-__device__ __forceinline__ void LoadStages(const Maps& maps, const BlockPart& part, Shared<kRows>& shared) {
-  using Hint = cute::TMA::CacheHintSm90;
-  RingCursor ring;
-  for (int block = part.first_block; block < part.end_block; ++block, ring.Advance(shared.kStages)) {
-    auto& stage = shared.stages[ring.stage];
-    auto* const arrived = reinterpret_cast<uint64_t*>(&shared.full[ring.stage]);
-    shared.empty[ring.stage].wait(ring.phase ^ 1);
-    shared.full[ring.stage].arrive_and_expect_tx(sizeof(stage));
-    cute::SM90_TMA_LOAD_2D::copy(&maps.weights, arrived, uint64_t(Hint::EVICT_FIRST), stage.weights,
-                                 block * kScaleBlock, part.first_column);
-    cute::SM90_TMA_LOAD_2D::copy(&maps.input, arrived, uint64_t(Hint::EVICT_NORMAL), stage.input, block * kScaleBlock,
-                                 part.first_row);
+  __device__ __forceinline__ void Run() {
+    if (threadIdx.x < ring_.stages) {
+      control_.full[threadIdx.x].init(1);
+      control_.empty[threadIdx.x].init(kWarpgroupThreads / 32 << ring_.paired);
+      cute::prefetch_tma_descriptor(threadIdx.x % 2 ? &ring_.input : &ring_.weights);
+    }
+    cutlass::arch::fence_view_async_shared();
+    cutlass::arch::fence_barrier_init();
+    ring_.paired ? cute::cluster_sync() : __syncthreads();
+    const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+    if (warp < kSumThreads / 32) {
+      float totals[kColumns / 2] = {};
+      Multiply(warp, totals);
+      Store(warp, totals);
+    } else {
+      PrefetchSector(WeightScale(min(8 * LaneIndex(), blocks_ - 1)));
+      if (cute::elect_one_sync()) Load();
+    }
   }
-}
 
-// Each warpgroup takes 64 columns, and leaves its totals in `shared.sums`.
-template <int kRows>
-__device__ __forceinline__ void Multiply(const GroupedProblem& problem, const BlockPart& part, Shared<kRows>& shared,
-                                         int warp) {
-  using namespace cute::SM90::GMMA;
-  using Atom = std::conditional_t<
-      kRows == 16, MMA_64x16x32_F32E4M3E4M3_SS_TN<>,
-      std::conditional_t<kRows == 32, MMA_64x32x32_F32E4M3E4M3_SS_TN<>, MMA_64x64x32_F32E4M3E4M3_SS_TN<>>>;
-  const auto meet = [] { cutlass::arch::NamedBarrier::sync(kThreads, 0); };
-  const int lane = threadIdx.x % 32;
-  float totals[kRows / 2] = {}, partial[kRows / 2];
-  RingCursor ring;
+ private:
+  // Blocks of weights that are fetched into L2 before the previous kernel ends. More would hold that kernel up.
+  static constexpr int kPrefetchedBlocks = 4;
+
+  // The next kernel is released at the last load, so that its prefetches keep memory busy while this one finishes.
+  __device__ __forceinline__ void Load() const {
+    using Hint = cute::TMA::CacheHintSm90;
+    const int own_columns = ring_.paired ? blockIdx.x % 2 * kColumns / 2 : 0, column = first_column_ + own_columns;
+    const auto hint = uint64_t(gridDim.x > 2 ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+    for (int block = 0; block < min(kPrefetchedBlocks, blocks_) && blockIdx.x < 2; ++block)
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&ring_.weights, block * kScaleBlock, column);
+    WaitForPreviousKernel();
+    RingCursor cursor;
 #pragma unroll 1
-  for (int block = part.first_block; block < part.end_block; ++block, ring.Advance(shared.kStages)) {
-    const int slot = (block - part.first_block) % kFactorBlocks;
-    if (slot == 0) {
-      meet();
-      LoadFactors(problem, part, block, shared);
-      meet();
-    }
-    const auto& stage = shared.stages[ring.stage];
-    const uint64_t weights = SwizzledTileDescriptor(SharedAddress(stage.weights + warp / 4 * 64 * kScaleBlock)),
-                   input = SwizzledTileDescriptor(SharedAddress(stage.input));
-    float2 factors[kRows / 8];
-#pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) factors[i] = reinterpret_cast<float2*>(shared.factors[slot])[4 * i + lane % 4];
-    shared.full[ring.stage].wait(ring.phase);
-    FenceRegisters(partial);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int depth = 0; depth < kScaleBlock; depth += 32)
-      Wgmma<Atom>(weights + depth / 16, input + depth / 16, partial, depth > 0);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    FenceRegisters(partial);
-    ArriveIf(lane == 0, shared.empty[ring.stage]);
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i)
-      totals[i] = fmaf(partial[i], i % 2 ? factors[i / 4].y : factors[i / 4].x, totals[i]);
-  }
-  meet();  // The sums overwrite the stages.
-#pragma unroll
-  for (int i = 0; i < kRows / 2; ++i)
-    shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + lane / 4 + i / 2 % 2 * 8] = totals[i];
-}
-
-// The cluster's warps take the rows in turn, and add each row's slices in order.
-template <int kRows>
-__device__ __forceinline__ void AddSlices(const PlainOutput& output, const BlockPart& part, Shared<kRows>& shared) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kTerms = kMaxSlices;
-  static_assert(kRows <= kTerms * kWarps);
-  const int slices = gridDim.x, shift = __ffs(slices) - 1, offset = threadIdx.x % 32 * 4;
-  const int rows = threadIdx.x < kThreads ? min(int(output.rows) - part.first_row, kRows) : 0,
-            column = part.first_column + offset;
-  const auto row_of = [&](int term) {
-    return int(((term >> shift) * kWarps + threadIdx.x / 32) * slices + blockIdx.x);
-  };
-  float4 terms[kTerms] = {};
-  slices > 1 ? cute::cluster_sync() : __syncthreads();
-#pragma unroll
-  for (int term = 0; term < kTerms; ++term) {
-    if (row_of(term) < rows) {
-      terms[term] = *reinterpret_cast<const float4*>(
-          cooperative_groups::cluster_group::map_shared_rank(&shared.sums[row_of(term)][offset], term & (slices - 1)));
-    }
-  }
-  float4 sum{};
-#pragma unroll
-  for (int term = 0; term < kTerms; ++term) {
-    sum = {sum.x + terms[term].x, sum.y + terms[term].y, sum.z + terms[term].z, sum.w + terms[term].w};
-    if ((term + 1) & (slices - 1)) continue;
-    if (row_of(term) < rows && column < output.columns) {
-      const int64_t row = part.first_row + row_of(term), index = row * output.row_stride + column;
-      if (output.addend) {
-        const int64_t at = row * output.addend_row_stride + column;
-        const float2 low = LoadPair(output.addend, at, output.addend_type),
-                     high = LoadPair(output.addend, at + 2, output.addend_type);
-        sum = {sum.x + low.x, sum.y + low.y, sum.z + high.x, sum.w + high.y};
+    for (int block = 0; block < blocks_; ++block, cursor.Advance(ring_.stages)) {
+      const int stage = cursor.stage;
+      uint8_t *const input = shared_ + stage * ring_.stage_bytes, *const weights = input + ring_.input_bytes +
+                                                                                   own_columns * kScaleBlock;
+      auto* const arrived = reinterpret_cast<uint64_t*>(&control_.full[stage]);
+      const int depth = block * kScaleBlock;
+      if (block >= ring_.stages) control_.empty[stage].wait(cursor.phase ^ 1);
+      control_.full[stage].arrive_and_expect_tx(ring_.stage_bytes);
+      if (ring_.paired) {
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&ring_.weights, arrived, 0b11, hint, weights, depth, column);
+      } else {
+        cute::SM90_TMA_LOAD_2D::copy(&ring_.weights, arrived, hint, weights, depth, column);
       }
-      StorePair(output.values, index, output.type, {sum.x, sum.y});
-      StorePair(output.values, index + 2, output.type, {sum.z, sum.w});
+      cute::SM90_TMA_LOAD_2D::copy(&ring_.input, arrived, uint64_t(Hint::EVICT_NORMAL), input, depth, first_row_);
     }
-    sum = {};
+    ReleaseNextKernel();
   }
-  if (slices == 1) return;
-  cute::cluster_arrive_relaxed();  // Other blocks may still be reading this one's sums.
-  cute::cluster_wait();
-#endif
-}
 
-// The grid is (slices of the depth, tiles of rows, tiles of columns).
-template <int kRows>
-__global__ void __launch_bounds__(kThreads + 32, kBlocksPerSm)
-    NarrowKernel(const __grid_constant__ GroupedProblem problem, const __grid_constant__ Maps maps) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
-  const uint32_t blocks = CeilDiv(problem.weights.depth, kScaleBlock);
-  const BlockPart part{int(blockIdx.y * kRows), int(blockIdx.z * kColumns), int(blocks * blockIdx.x / gridDim.x),
-                       int(blocks * (blockIdx.x + 1) / gridDim.x)};
-  if (threadIdx.x < shared.kStages) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kWarps);
-    cute::prefetch_tma_descriptor(threadIdx.x % 2 ? &maps.input : &maps.weights);
+  __device__ const uint32_t* WeightScale(int block) const {
+    return problem_.weight_scales.Word(0, first_column_ / kScaleBlock, block);
   }
-  cutlass::arch::fence_view_async_shared();
-  __syncthreads();
-  WaitForPreviousKernel();
-  ReleaseNextKernel();
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  if (warp < kWarps) {
-    Multiply(problem, part, shared, warp);
-  } else if (threadIdx.x == kThreads) {
-    LoadStages(maps, part, shared);
-  }
-  __syncwarp();
-  AddSlices(problem.output, part, shared);
-#endif
-}
 
-int64_t CountNarrowTiles(const GroupedProblem& problem, int tile_rows) {
-  return int64_t{CeilDiv(problem.rows.num_rows, tile_rows)} * CeilDiv(problem.weights.rows, kColumns);
-}
-
-// Clusters of four or more cannot reach every SM, so they must leave some spare.
-int CountSlices(int tiles, int depth) {
-  constexpr int kLeastDepth = 4 * kScaleBlock;
-  const int num_sms = CurrentDevice().num_sms;
-  const auto fits = [&](int slices) {
-    return slices <= kMaxSlices && slices * kLeastDepth <= depth &&
-           slices * tiles <= (slices < 4 ? num_sms : num_sms * 3 / 4);
+  struct ScaleWords {
+    float upper, lower;
+    uint32_t weights;
   };
-  int slices = 1;
-  while (fits(2 * slices)) slices *= 2;
-  return slices;
+
+  // The last row and the last block stand in for those past the end.
+  __device__ __forceinline__ ScaleWords LoadScales(int row, int block) const {
+    const Fp8Rows& input = problem_.input;
+    block = min(block, blocks_ - 1);
+    const auto scale_of = [&](int row) {
+      return input.scales[min(first_row_ + row, problem_.rows.num_rows - 1) * input.scale_row_stride +
+                          input.ScaleOffset(block)];
+    };
+    return {scale_of(row), scale_of(row + 8), *WeightScale(block)};
+  }
+
+  // The four lanes that share two rows each load the scales of one of the warpgroup's next four stages.
+  __device__ __forceinline__ void Multiply(int warp, float (&totals)[kColumns / 2]) const {
+    using namespace cute::SM90::GMMA;
+    using Atom = std::conditional_t<
+        kColumns == 32, MMA_64x32x32_F32E4M3E4M3_SS_TN<>,
+        std::conditional_t<kColumns == 64, MMA_64x64x32_F32E4M3E4M3_SS_TN<>, MMA_64x128x32_F32E4M3E4M3_SS_TN<>>>;
+    const int warpgroup = warp / 4, lane = LaneIndex(), row = warp % 4 * 16 + lane / 4;
+    const uint64_t first_stage = SwizzledTileDescriptor(SharedAddress(shared_));
+    float partial[kColumns / 2] = {};
+    RingCursor turn;  // among this warpgroup's stages
+    WaitForPreviousKernel();
+    ScaleWords words = LoadScales(row, warpgroup + lane % 4 * kWarpgroups);
+#pragma unroll 1
+    for (int block = warpgroup; block < blocks_;) {
+      const int lane_block = block + lane % 4 * kWarpgroups;
+      const float weight_scale = ScaleFromWord(words.weights, problem_.weight_scales.packed, lane_block);
+      const auto factor = [&](float word) {
+        return ScaleFromWord(__float_as_uint(word), problem_.input.packed_scales, lane_block) * weight_scale;
+      };
+      const float upper = factor(words.upper), lower = factor(words.lower);
+      words = LoadScales(row, lane_block + 4 * kWarpgroups);
+#pragma unroll 1
+      for (int holder = 0; holder < 4 && block < blocks_; ++holder, block += kWarpgroups) {
+        const int stage = turn.stage * kWarpgroups + warpgroup;
+        const uint32_t input = uint32_t(first_stage) + stage * (ring_.stage_bytes >> 4),
+                       weights = input + (ring_.input_bytes >> 4);
+        control_.full[stage].wait(turn.phase);
+        FenceRegisters(partial);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int depth = 0; depth < kScaleBlock; depth += 32)
+          Wgmma<Atom>(WidenDescriptor(input + depth / 16), WidenDescriptor(weights + depth / 16), partial, depth > 0);
+        cute::warpgroup_commit_batch();
+        const float factors[2] = {__shfl_sync(kFullWarp, upper, holder, 4), __shfl_sync(kFullWarp, lower, holder, 4)};
+        turn.Advance(ring_.stages / kWarpgroups);
+        cute::warpgroup_wait<0>();
+        FenceRegisters(partial);
+        // Only a stage that will be filled again is freed, since the other block may have ended otherwise.
+        ArriveIf(ring_.paired && lane < 2 && block + ring_.stages < blocks_, control_.empty[stage], lane % 2);
+        ArriveIf(!ring_.paired && lane == 0, control_.empty[stage]);
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; ++i) totals[i] = fmaf(partial[i], factors[i / 2 % 2], totals[i]);
+      }
+    }
+  }
+
+  // Adds the warpgroups' totals through the memory of the stages.
+  __device__ __forceinline__ void Store(int warp, const float (&totals)[kColumns / 2]) const {
+    constexpr int kPairs = kColumns / 2;
+    auto& sums =
+        *reinterpret_cast<float2(*)[kWarpgroups][kRows][kPairs + 4]>(shared_);  // padded against bank conflicts
+    const PlainOutput& output = problem_.output;
+    cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 2)
+      sums[warp / 4][warp % 4 * 16 + LaneIndex() / 4 + i / 2 % 2 * 8][i / 4 * 4 + LaneIndex() % 4] = {totals[i],
+                                                                                                      totals[i + 1]};
+    cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
+    const int pair = threadIdx.x % kPairs, column = first_column_ + 2 * pair;
+    const int rows = column < output.columns ? min(problem_.rows.num_rows - first_row_, kRows) : 0;
+    const auto store_rows = [&](FloatType type, bool adds) {
+#pragma unroll
+      for (int first = 0; first < kRows; first += kSumThreads / kPairs) {
+        const int row = first + threadIdx.x / kPairs;
+        const float2 even = sums[0][row][pair], odd = sums[1][row][pair];
+        if (row >= rows) continue;
+        float2 sum{even.x + odd.x, even.y + odd.y};
+        if (adds) {
+          const float2 term =
+              LoadPair(output.addend, (first_row_ + row) * output.addend_row_stride + column, output.addend_type);
+          sum = {sum.x + term.x, sum.y + term.y};
+        }
+        StorePair(output.values, (first_row_ + row) * output.row_stride + column, type, sum);
+      }
+    };
+    // The usual case has no branches between its stores.
+    output.type == FloatType::kBf16 && !output.addend ? store_rows(FloatType::kBf16, false)
+                                                      : store_rows(output.type, output.addend);
+  }
+
+  const GroupedProblem& problem_;
+  const Ring& ring_;
+  uint8_t* const shared_;
+  Control& control_;
+  const int first_row_, first_column_, blocks_;
+};
+
+template <int kColumns>
+__global__ void __launch_bounds__(kThreads, kColumns == kWidestTile ? 1 : 2)
+    NarrowKernel(const __grid_constant__ GroupedProblem problem, const __grid_constant__ Ring ring) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) uint8_t shared[];
+  NarrowTile<kColumns>(problem, ring, shared).Run();
+#endif
 }
 
-template <int kRows>
+// The grid is (tiles of rows, tiles of columns).
+dim3 GridOf(const GroupedProblem& problem, int tile_columns) {
+  const int row_tiles = CeilDiv(problem.rows.num_rows, kRows);
+  return dim3(row_tiles > 1 ? RoundUp(row_tiles, 2) : 1, CeilDiv(problem.weights.rows, tile_columns));
+}
+
+bool FitsInWaves(const GroupedProblem& problem, int tile_columns, int waves) {
+  const dim3 grid = GridOf(problem, tile_columns);
+  return int64_t{grid.x} * grid.y <= waves * CurrentDevice().num_sms;
+}
+
+template <int kColumns>
 void LaunchWith(const GroupedProblem& problem, cudaStream_t stream) {
-  const int rows = problem.rows.num_rows, columns = problem.weights.rows, depth = problem.weights.depth;
-  const int slices = CountSlices(CountNarrowTiles(problem, kRows), depth);
+  const int rows = problem.rows.num_rows, depth = problem.weights.depth, box_rows = std::min(RoundUp(rows, 8), kRows);
+  const bool paired = rows > kRows;
   const auto map = [&](const uint8_t* codes, int count, int box) {
     return MakeTensorMap(codes, CU_TENSOR_MAP_DATA_TYPE_UINT8, {{depth, 1, kScaleBlock}, {count, depth, box}});
   };
-  const dim3 grid(slices, CeilDiv(rows, kRows), CeilDiv(columns, kColumns));
-  Launch<NarrowKernel<kRows>>(
-      {grid, kThreads + 32, sizeof(Shared<kRows>), slices}, stream, problem,
-      Maps{map(problem.weights.codes, columns, kColumns), map(problem.input.codes, rows, kRows)});
+  // With few rows, half of an SM's memory keeps enough weights in flight, and the next kernel can start beside this.
+  const int room = (rows <= 32 && kColumns < kWidestTile ? 112 : 160) * 1024;
+  const int stage_bytes = (box_rows + kColumns) * kScaleBlock;
+  const int stages = std::min(room / stage_bytes / kWarpgroups * kWarpgroups, kMaxStages);
+  const int after_stages = std::max<int>(sizeof(Control), kRows * kScaleBlock - stage_bytes);
+  Launch<NarrowKernel<kColumns>>(
+      {GridOf(problem, kColumns), kThreads, stages * stage_bytes + after_stages, 1 + paired}, stream, problem,
+      Ring{map(problem.weights.codes, problem.weights.rows, kColumns >> paired),
+           map(problem.input.codes, rows, box_rows), box_rows * kScaleBlock, stage_bytes, stages, paired});
 }
 
 }  // namespace
 
 bool IsNarrow(const GroupedProblem& problem) {
-  return problem.rows.layout == RowLayout::kDense &&
-         CountNarrowTiles(problem, kMaxRows) <= kBlocksPerSm * CurrentDevice().num_sms;
+  return problem.rows.layout == RowLayout::kDense && FitsInWaves(problem, kWidestTile, 2);
 }
 
 void LaunchNarrowGemm(const GroupedProblem& problem, cudaStream_t stream) {
-  const int rows = problem.rows.num_rows;
-  if (rows <= 16) return LaunchWith<16>(problem, stream);
-  // Halving the rows fills spare SMs more cheaply than slicing the depth does.
-  const bool halves = rows <= kMaxRows && CountNarrowTiles(problem, 32) <= CurrentDevice().num_sms;
-  rows <= 32 || halves ? LaunchWith<32>(problem, stream) : LaunchWith<kMaxRows>(problem, stream);
+  if (FitsInWaves(problem, 32, 1)) return LaunchWith<32>(problem, stream);
+  FitsInWaves(problem, 64, 1) ? LaunchWith<64>(problem, stream) : LaunchWith<kWidestTile>(problem, stream);
 }
 
 }  // namespace paddle_moe
