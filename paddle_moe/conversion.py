@@ -54,7 +54,8 @@ class _BlockWeights:
         self.source, self._tensors = name, block.state_dict()
         self.names = self._tensors.keys()
         self.settings: dict[str, Any] = {"model_type": kind.model_type}
-        self.settings |= {key: getattr(block.config, key, None) for key in f"{_COMMON_KEYS} {kind.keys}".split()}
+        keys = f"{_COMMON_KEYS} {kind.keys}".split()
+        self.settings |= {key: getattr(block.config, key) for key in keys if hasattr(block.config, key)}
 
     def where(self, name: str | None = None) -> str:
         return self.source if name else f"{self.source}.config"

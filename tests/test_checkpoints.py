@@ -378,6 +378,8 @@ def test_damaged_files_name_the_cause(folder, words):
         ({"moe_num_shared_experts": "2"}, "config.json: moe_num_shared_experts must be an int"),
         ({"moe_num_experts": [8, 8]}, "config.json: moe_num_experts must be an int"),
         ({"moe_k": None}, "config.json: moe_k is missing"),
+        ({"norm_topk_prob": None}, "config.json: norm_topk_prob is null, which may mean false or the default, true"),
+        ({"routed_scaling_factor": float("nan")}, "config.json: routed_scaling_factor must be positive and finite"),
         ({"hidden_act": "gelu"}, "config.json: hidden_act must be"),
         ({"scoring_func": "sqrtsoftplus"}, "config.json: scoring_func must be"),
         ({"scoring_func": "sigmoid", "moe_gate_act": "softmax"}, "config.json: .* must agree"),

@@ -1,5 +1,6 @@
 """What each model family calls the parts of an MoE layer, in its config and among its tensors."""
 
+import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,6 +32,8 @@ _COMMON_KEYS = {
     "swiglu_limit": ("swiglu_limit",),
 }
 _COMMON_FIXED: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish")}
+# What a null may stand for. `transformers` takes a null norm_topk_prob for false, and a missing one for the default.
+_SWITCHED_OFF = {"renormalize": False, "routed_scaling_factor": 1.0}
 _MIXTRAL_KEYS = {"intermediate_size": ("intermediate_size",), "num_experts": ("num_local_experts", "num_experts")}
 
 FAMILIES = {
@@ -85,10 +88,17 @@ def config_of(settings: dict[str, Any]) -> MoEConfig:
         found = {key: settings[key] for key in keys if settings.get(key) is not None}
         if found:
             spelling[name], values[name] = next(iter(found.items()))
-            if any(value != values[name] for value in found.values()):
+            if any(value != values[name] for value in list(found.values())[1:]):
                 raise ValueError(f"these keys mean the same, so they must agree: {found}")
         elif name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):
             raise ValueError(f"{keys[0]} is missing")
+        elif name in _SWITCHED_OFF and (nulls := [key for key in keys if key in settings]):
+            default, off = values.get(name, getattr(MoEConfig, name)), _SWITCHED_OFF[name]
+            if default != off:
+                raise ValueError(
+                    f"{nulls[0]} is null, which may mean {json.dumps(off)} or the default, {json.dumps(default)}: "
+                    "write one of them"
+                )
     try:
         shared_experts = values.pop("shared_experts", 0)
         check_int("shared_experts", shared_experts, 0)
