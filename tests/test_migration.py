@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import re
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+from doc_examples import run_examples
 from moe_cases import DEEPSEEK, ERNIE, QWEN, array, assert_matches, assert_same_bits, float_weights, tensor, tokens
 from op_checks import to_numpy, to_paddle
 
@@ -16,7 +15,6 @@ from paddle_moe.ops import deep_gemm
 from paddle_moe.reference import fp8_weights
 from paddle_moe.reference.quant import RANGE_SWITCH
 
-DOCS = Path(__file__).parents[1] / "docs"
 RANKS = 2
 every_model = pytest.mark.parametrize("config", [ERNIE, QWEN, DEEPSEEK], ids=["ernie", "qwen", "deepseek"])
 
@@ -150,21 +148,14 @@ def test_the_range_switch_leaves_the_layer_alone(device, monkeypatch):
     assert_same_bits(layer(x), expected)
 
 
-def run_examples(page):
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
-        exec(example, names)
-    return names
-
-
 def test_the_migration_example_agrees_with_the_layer(device):
     paddle.set_device(device)
-    names = run_examples("migrating-from-fastdeploy.md")
+    names = run_examples("docs/migrating-from-fastdeploy.md")
     assert np.abs(array(names["y"])).mean() > 0.01
     assert_matches(array(names["y"]), array(names["fused_y"]))
     assert_matches(array(names["y"]), array(names["experts_y"]))
 
 
 def test_the_operators_example_has_the_shapes_it_gives():
-    names = run_examples("operators.md")
+    names = run_examples("docs/operators.md")
     assert [names[name].shape for name in ("codes", "scales", "ids", "weights")] == [[4, 256], [4, 2], [4, 6], [4, 6]]
