@@ -21,7 +21,6 @@ from cpu_benchmarks import layers, operators
 from cpu_benchmarks.work import Work, normal
 from report import RESULTS, table
 
-from paddle_moe import FP8Linear
 from paddle_moe.backends import cpu
 
 ROWS, PAGE = RESULTS / "cpu.json", RESULTS / "cpu.md"
@@ -50,9 +49,9 @@ class Stopwatch:
 
 def measure_machine(stopwatch: Stopwatch) -> dict[str, Any]:
     size = 2048
-    matrix, linear = normal(size, size, dtype="float32"), FP8Linear(size, size)
+    matrix = normal(size, size, dtype="float32")
     array, one = matrix.numpy(), paddle.ones([1])
-    products = {"NumPy": lambda: array @ array, "Paddle": lambda: matrix @ matrix, "cpu_ops": lambda: linear(matrix)}
+    products = {"NumPy": lambda: array @ array, "Paddle": lambda: matrix @ matrix}
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "cpu": f"{model[1] if model else 'unknown'}, {cpu.instructions()}",
@@ -66,11 +65,16 @@ def measure(stopwatch: Stopwatch, work: Work) -> dict[str, Any]:
     return {"us": round(stopwatch.median_us(work.call), 1), "bytes": round(work.bytes), "flops": round(work.flops)}
 
 
+def best_gflops(rows: Rows) -> float:
+    cases = (row["flops"] / row["us"] / 1e3 for row in rows.values() if "flops" in row)
+    return max(*rows["machine"]["gflops"].values(), *cases)
+
+
 def times_limit(rows: Rows, name: str) -> str:
     row, machine = rows[name], rows["machine"]
     limit, bound = max(
         (row["bytes"] / machine["read_gb_s"] / 1e3, "memory"),
-        (row["flops"] / max(machine["gflops"].values()) / 1e3, "arithmetic"),
+        (row["flops"] / best_gflops(rows) / 1e3, "arithmetic"),
         (machine["one_op_us"], "one op"),
     )
     return f"{row['us'] / limit:.{int(row['us'] < 10 * limit)}f} ({bound})"
@@ -84,6 +88,7 @@ def machine_table(rows: Rows) -> str:
     machine = rows["machine"]
     lines = [["reading memory", f"{machine['read_gb_s']} GB/s"]]
     lines += [[f"a float32 product in {name}", f"{rate} GFLOP/s"] for name, rate in machine["gflops"].items()]
+    lines += [["the best rate of any product here", f"{best_gflops(rows):.0f} GFLOP/s"]]
     lines += [["one Paddle op on one value", f"{machine['one_op_us']} us"]]
     return table([f"one core of {machine['cpu']}", "measured"], lines)
 

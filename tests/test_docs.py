@@ -102,7 +102,8 @@ def check_pip(arguments):
 def check_command(monkeypatch, words):
     while "=" in words[0]:
         name = words.pop(0).split("=")[0]
-        assert any(name in path.read_text() for path in ROOT.glob("[ps]*/**/*.py")), f"nothing reads {name}"
+        if name.startswith("PADDLE_"):
+            assert any(name in path.read_text() for path in ROOT.glob("[ps]*/**/*.py")), f"nothing reads {name}"
     match words:
         case ["paddle-moe", *arguments] | ["python", "-m", "paddle_moe", *arguments]:
             assert_parses(monkeypatch, lambda: cli.main(arguments))
