@@ -24,6 +24,9 @@ CUtensorMap MakeTensorMap(const void* data, CUtensorMapDataType type, const Tens
     CheckCuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr));
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
+  // The driver wants a current context, which a new thread lacks until the runtime has done some work for it.
+  thread_local const cudaError_t has_context = cudaSetDevice(CurrentDevice().index);
+  CheckCuda(has_context);
   cuuint64_t sizes[kRank], strides[kRank];
   cuuint32_t box[kRank], steps[kRank];
   for (int i = 0; i < kRank; ++i) {
