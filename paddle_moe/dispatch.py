@@ -19,7 +19,9 @@ class _NoBackward(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(context: Any, compute: Callable[[], Any], *tracked: Tensor) -> Any:
-        return compute()
+        outputs = compute()
+        # An op that only fills its caller's tensor returns nothing, which PyLayer refuses.
+        return outputs if isinstance(outputs, Tensor) or outputs else tracked[0].detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
