@@ -5,7 +5,7 @@ gate rows come before up rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -90,6 +90,9 @@ class WeightFormat(ABC):
         halves = [tensor.reshape([2, -1, *tensor.shape[2:]]) for tensor in tensors[:split]]
         return self._dequantize(*halves).flatten(0, 1), self._dequantize(*tensors[split:])[0]
 
+    def check_values(self, state: Mapping[str, paddle.Tensor]) -> None:  # noqa: B027
+        """Refuse a state dict of another format whose tensors have the same names, shapes and dtypes."""
+
     def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
         """Float32 rows as a product sees them. `scale` is that product's entry of `activation_scales`."""
         return fp8.round_to(rows, "bfloat16")
@@ -148,6 +151,11 @@ class Fp8Ue8m0Format(Fp8Format):
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
         return _quantize(matrices, self.encoding, fp8_weights.quantize_ue8m0)
+
+    def check_values(self, state: Mapping[str, paddle.Tensor]) -> None:
+        for name, scales in state.items():
+            if name.endswith("scale_inv") and (scales.cpu().numpy().view("uint32") & 0x807FFFFF).any():
+                raise ValueError(f'{name} must hold powers of two: the state dict is of "fp8", not of "{self.name}".')
 
     def _block_range(self, amax: paddle.Tensor) -> paddle.Tensor:
         return fp8_weights.power_of_two_range(amax)

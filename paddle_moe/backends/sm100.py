@@ -12,19 +12,13 @@ from paddle_moe.formats import Encoding, Experts, WeightFormat
 FORMATS = ("fp8", "fp8_ue8m0", "nvfp4_w4a4")
 
 
-def _with_swizzled(scales: paddle.Tensor) -> paddle.Tensor:
-    values = scales.cpu().numpy()
-    if (wrong := values[values.view("uint32") & 0x807FFFFF != 0]).size:
-        raise ValueError(f'The scales of "fp8_ue8m0" must be powers of two, not {wrong[0]}. Load these as "fp8".')
-    return extension.kernels().with_swizzled_scales(scales)
-
-
 class Sm100Backend(KernelBackend):
     def pack(self, config: MoEConfig, weight_format: WeightFormat, experts: Experts) -> Experts:
         if weight_format.encoding == Encoding.FP8:
             return experts
         if weight_format.encoding == Encoding.FP8_UE8M0:
-            return experts[0], _with_swizzled(experts[1]), experts[2], _with_swizzled(experts[3])
+            swizzled = extension.kernels().with_swizzled_scales
+            return experts[0], swizzled(experts[1]), experts[2], swizzled(experts[3])
         pack = extension.kernels().pack_nvfp4
         return pack(*experts[:2], 2), experts[2], pack(*experts[3:5], 1), experts[5]
 

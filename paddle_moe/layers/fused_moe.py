@@ -257,6 +257,9 @@ class FusedMoE(QuantizedLayer):
             self.shard.check_bounds(state.get(_BOUNDS))
         super()._load(state)
 
+    def _check_values(self, state: State) -> None:
+        FORMATS[self.weight_format].check_values(state)
+
     def _pack(self, state: State) -> State:
         weight_format, backend, shard = FORMATS[self.weight_format], BACKENDS[self.backend], self.shard
         names, self._buffer_names = weight_format.names, backend.buffer_names(weight_format)

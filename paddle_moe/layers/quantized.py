@@ -41,6 +41,9 @@ class QuantizedLayer(paddle.nn.Layer):
     def _state_specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
 
+    def _check_values(self, state: State) -> None:
+        """Refuse a state dict that has the right names, shapes and dtypes, but cannot be this layer's."""
+
     def _pack(self, state: State) -> State:
         raise NotImplementedError
 
@@ -77,6 +80,7 @@ class QuantizedLayer(paddle.nn.Layer):
             value = state[name]
             value = paddle.to_tensor(value, place="cpu") if isinstance(value, np.ndarray) else value
             checked[name] = as_stored(name, value, spec).to(self._anchor().place)
+        self._check_values(checked)
         # In place, so that captured graphs see the new weights.
         for name, tensor in self._pack(checked).items():
             self._buffers[name].copy_(tensor, True)
