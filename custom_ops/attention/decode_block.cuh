@@ -30,7 +30,7 @@ __device__ __forceinline__ Part Blend(int count, PartAt part_at) {
   float4 sum = {};
 #pragma unroll
   for (int i = 0; i < kMost; ++i) {
-    const float weight = Exp2(parts[i].lse_log2 - base);
+    const float weight = FastExp2(parts[i].lse_log2 - base);
     const float4 mean = parts[i].mean;
     sum = {sum.x + weight * mean.x, sum.y + weight * mean.y, sum.z + weight * mean.z, sum.w + weight * mean.w};
     total += weight;
@@ -141,7 +141,7 @@ class DecodeBlock {
   // Asks L2 for the queries and the first slabs. Being only a hint, it may run on lengths and a table that are stale.
   __device__ __forceinline__ void Prefetch(const Stretch& stretch) const {
     const auto fetch = [](const char* row, int bytes) {
-      for (int i = 0; i < bytes; i += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + i));
+      for (int i = 0; i < bytes; i += 128) PrefetchSector(row + i);
     };
     const int num_steps = min(stretch.num_steps, kPrefetchKeys / kSlabKeys >> (__ffs(config_.warps) - 1));
     if (num_steps <= 0) return;

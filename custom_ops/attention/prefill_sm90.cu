@@ -78,10 +78,7 @@ class Consumer {
     return stage;
   }
 
-  __device__ __forceinline__ void Release(int stage) const {
-    __syncwarp();
-    if (LaneIndex() == 0) shared_.empty[stage].arrive();
-  }
+  __device__ __forceinline__ void Release(int stage) const { shared_.empty[stage].arrive(); }
 
   // This lane's address in ldmatrix or stmatrix of the warp's first 16 columns; an XOR moves it within the panel.
   __device__ __forceinline__ uint32_t OwnRow(const void* panels) const {
@@ -225,8 +222,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<kDim>*>(shared_bytes);
   if (threadIdx.x < kStages) {
     shared.landed[threadIdx.x].init(1);
-    shared.full[threadIdx.x].init(kFixerWarps);
-    shared.empty[threadIdx.x].init(kConsumerWarps);
+    shared.full[threadIdx.x].init(kFixerWarps * 32);
+    shared.empty[threadIdx.x].init(kConsumerWarps * 32);
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();

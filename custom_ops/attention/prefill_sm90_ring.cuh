@@ -69,7 +69,7 @@ class Loader {
         LoadKeys(plan_.v, place, tile.kv_head, min(tile.sequence.num_keys - key, kTileRows));
       }
       if (LaneIndex() == 0) ticket = gridDim.x + atomicAdd(plan_.ticket_counter, 1);
-      ticket = __shfl_sync(kFullWarp, ticket, 0);
+      ticket = Uniform(ticket);
     }
   }
 
@@ -162,8 +162,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
       }
     }
     if (chore.widen || chore.live_rows < kTileRows) cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (LaneIndex() == 0) shared.full[ring.stage].arrive();
+    shared.full[ring.stage].arrive();
     if (chore.is_last) return;
   }
 }

@@ -89,7 +89,7 @@ struct CacheScale {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) RopeAndCacheKernel(const __grid_constant__ RopeParams params) {
-  const int token = blockIdx.x, first_value = (blockIdx.y * kThreads + threadIdx.x) * 8;
+  const int token = blockIdx.x, first_value = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
   const int column = first_value % params.head_dim;
   int head = first_value / params.head_dim;
   const bool is_query = head < params.num_heads, is_value = head >= params.num_heads + params.num_kv_heads;
@@ -128,7 +128,8 @@ __global__ void __launch_bounds__(kThreads) RopeAndCacheKernel(const __grid_cons
 
 void LaunchRopeAndCache(const RopeParams& params, cudaStream_t stream) {
   const int chunks = (params.num_heads + 2 * params.num_kv_heads) * params.head_dim / 8;
-  const LaunchShape shape{dim3(params.num_tokens, CeilDiv(chunks, kThreads)), kThreads};
+  const int blocks = CeilDiv(chunks, kThreads);
+  const LaunchShape shape{dim3(params.num_tokens, blocks), RoundUp(CeilDiv(chunks, blocks), 32)};
   params.type == FloatType::kBf16 ? Launch<RopeAndCacheKernel<Bf16>>(shape, stream, params)
                                   : Launch<RopeAndCacheKernel<Fp16>>(shape, stream, params);
 }

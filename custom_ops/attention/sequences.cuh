@@ -7,11 +7,6 @@
 
 namespace paddle_moe::attention {
 
-// Tells the compiler that a value is the same in every lane, so that what follows from it stays in uniform registers.
-__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kFullWarp, value, 0); }
-
-__device__ __forceinline__ int WarpIndex() { return Uniform(threadIdx.x / 32); }
-
 __device__ __forceinline__ int Clamp(int value, int least, int most) { return min(max(value, least), most); }
 
 // The keys that one query sees, both ends included.
@@ -118,12 +113,7 @@ class SequenceLine {
       const int length = index < params_.num_sequences ? length_(LoadSequence(params_, index)) : 0;
       const int total = __reduce_add_sync(kFullWarp, length);
       if (start_ + total > position) {
-        int end = length;
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-          const int before = __shfl_up_sync(kFullWarp, end, step);
-          if (LaneIndex() >= step) end += before;
-        }
+        const int end = RunningSum(length);
         const int lane = __ffs(__ballot_sync(kFullWarp, start_ + end > position)) - 1;
         return {first_ + lane, start_ + __shfl_sync(kFullWarp, end - length, lane)};
       }

@@ -8,11 +8,6 @@
 
 namespace paddle_moe::attention {
 
-__device__ __forceinline__ float Exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // Replaces the scores of unseen keys, which may be NaN, by minus infinity.
 template <int kTiles>
 __device__ __forceinline__ void MaskScores(float (&scores)[kTiles][4], int first_key, const KeyRange (&visible)[2]) {
@@ -58,7 +53,7 @@ class OnlineSoftmax {
       tops[row] = fmaxf(tops[row], __shfl_xor_sync(kFullWarp, tops[row], 1));
       tops[row] = fmaxf(tops[row], __shfl_xor_sync(kFullWarp, tops[row], 2));
       const float base = tops[row] > base_[row] + kHeadroom ? tops[row] : base_[row];
-      decay[row] = Exp2(base_[row] - base);
+      decay[row] = FastExp2(base_[row] - base);
       base_[row] = base;
       sum_[row] *= decay[row];
     }
@@ -74,8 +69,8 @@ class OnlineSoftmax {
     for (int i = 0; i < 4; ++i) {
       const int row = i % 2;
       const float (&scores)[4] = i < 2 ? low : high;
-      const float a = Exp2(fmaf(scores[2 * row], scale, -base_[row]));
-      const float b = Exp2(fmaf(scores[2 * row + 1], scale, -base_[row]));
+      const float a = FastExp2(fmaf(scores[2 * row], scale, -base_[row]));
+      const float b = FastExp2(fmaf(scores[2 * row + 1], scale, -base_[row]));
       sum_[row] += a + b;
       weights[i] = PackPair<T>(a, b);
     }

@@ -49,8 +49,7 @@ __device__ __forceinline__ float Divide(float numerator, float divisor, float re
 // middle of two floats, so it rounds as the division does. `low` is positive, which keeps the sign of a zero.
 struct FloatScale {
   float amax, reciprocal, high, low;
-  __device__ explicit FloatScale(float block_amax) : amax(block_amax) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(amax));
+  __device__ explicit FloatScale(float block_amax) : amax(block_amax), reciprocal(FastReciprocal(block_amax)) {
     high = reciprocal * (kFp8Max * (1.0f - 0x1p-21f));
     low = fmaf(-high, amax, kFp8Max) * reciprocal;
   }

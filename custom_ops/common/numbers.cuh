@@ -24,6 +24,17 @@ __device__ __forceinline__ To BitCast(const From& from) {
   return to;
 }
 
+// Both are right to about two ulps, and flush subnormals to zero.
+__device__ __forceinline__ float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float FastReciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Rounds to nearest even; `low` takes the lower address.
 template <typename T>
 __device__ __forceinline__ uint32_t PackPair(float low, float high) {

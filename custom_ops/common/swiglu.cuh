@@ -5,18 +5,9 @@
 
 namespace paddle_moe {
 
-// Both are right to about two ulps, and flush subnormals to zero.
 __device__ __forceinline__ float FastExp(float x) {
   constexpr float kLog2E = 1.4426950408889634f;
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
-  return result;
-}
-
-__device__ __forceinline__ float FastReciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
+  return FastExp2(x * kLog2E);
 }
 
 __device__ __forceinline__ float Sigmoid(float x) { return FastReciprocal(1.0f + FastExp(-x)); }

@@ -8,6 +8,14 @@ namespace paddle_moe {
 
 __device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
 
+// Tells the compiler that a warp's lanes agree, so that it keeps the value in a uniform register.
+template <typename T>
+__device__ __forceinline__ T Uniform(T value) {
+  return static_cast<T>(__shfl_sync(kFullWarp, static_cast<int>(value), 0));
+}
+
+__device__ __forceinline__ int WarpIndex() { return Uniform<int>(threadIdx.x / 32); }
+
 // For kernels with few and small blocks. Released earlier, several kernels would queue on the SMs at once, and each
 // would crowd its blocks onto the few that have room.
 __device__ __forceinline__ void WaitThenReleaseNextKernel() {
@@ -31,6 +39,17 @@ __device__ __forceinline__ int CountAtMost(const T* values, int count, T value) 
   return found;
 }
 
+// Lane i gets the sum of lanes 0 to i. Only the first kLanes lanes' results are complete.
+template <int kLanes = 32, typename T>
+__device__ __forceinline__ T RunningSum(T value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    const T earlier = __shfl_up_sync(kFullWarp, value, step);
+    if (LaneIndex() >= step) value += earlier;
+  }
+  return value;
+}
+
 // Calls `take(i, value_of(i), value_of(0) + ... + value_of(i))` for each i < count. The whole warp must call it.
 template <typename ValueOf, typename Take>
 __device__ __forceinline__ void RunningSums(int count, ValueOf value_of, Take take) {
@@ -40,12 +59,7 @@ __device__ __forceinline__ void RunningSums(int count, ValueOf value_of, Take ta
   for (int first = 0; first < count; first += 32) {
     const int i = first + LaneIndex();
     const Value value = i < count ? value_of(i) : 0;
-    Value sum = value;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const Value earlier = __shfl_up_sync(kFullWarp, sum, step);
-      if (LaneIndex() >= step) sum += earlier;
-    }
+    const Value sum = RunningSum(value);
     if (i < count) take(i, value, carried + sum);
     carried += __shfl_sync(kFullWarp, sum, 31);
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/hopper.cuh"
-#include "common/numbers.cuh"
+#include "common/warp.cuh"
 #include "gemm/wgmma_fp8.h"
 
 namespace paddle_moe {
@@ -69,12 +69,6 @@ __host__ __device__ inline int StageBytes(const WgmmaConfig& config) {
 
 __host__ __device__ inline int StagingOffset(const WgmmaConfig& config, int warp) {
   return config.stages * StageBytes(config) + warp * config.staging_buffers * kStagingBytes;
-}
-
-// Tells the compiler that a warp's lanes agree, so that it keeps the value in a uniform register.
-template <typename T>
-__device__ __forceinline__ T Uniform(T value) {
-  return static_cast<T>(__shfl_sync(kFullWarp, static_cast<int>(value), 0));
 }
 
 // A warp's place in the queue. Whole warps call its functions.

@@ -196,8 +196,7 @@ class Warp {
       const int phase = Uniform(pipeline_.items[slot.stage].phase);
       if (phase == kStop) return;
       work(pipeline_.items[slot.stage], phase, slot);
-      __syncwarp();
-      ArriveIf(lane_ == 0, pipeline_.retired[slot.stage]);
+      pipeline_.retired[slot.stage].arrive();
     }
   }
 
@@ -288,7 +287,7 @@ class Warp {
       for (auto& fragment : weights[0]) FenceRegisters(fragment);
       // With products in flight from one pass to the next, every width would hold registers of its own throughout.
       cute::warpgroup_wait<0>();
-      ArriveIf(lane_ == 0, empty);
+      empty.arrive();
     } while (left > 0);
     DuoValues factors;
 #pragma unroll
@@ -340,11 +339,11 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1) WgmmaW16Kernel(const __grid_
       shared + problem.config.stages * BytesOfStage(Decoder::kFormat, problem.config.tile_rows));
   if (threadIdx.x < kMostStages) {
     pipeline.full[threadIdx.x].init(1 + kRowLoaderThreads);
-    pipeline.empty[threadIdx.x].init(kConsumerWarps);
+    pipeline.empty[threadIdx.x].init(kConsumerWarps * 32);
   }
   if (threadIdx.x < kQueueSlots) {
     pipeline.posted[threadIdx.x].init(1);
-    pipeline.retired[threadIdx.x].init(kWgmmaThreads / 32 - 1);
+    pipeline.retired[threadIdx.x].init(kWgmmaThreads - 32);
   }
   if (threadIdx.x == 0) pipeline.wanted.init(1);
   cutlass::arch::fence_view_async_shared();

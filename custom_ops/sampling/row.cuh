@@ -69,10 +69,7 @@ struct Exponential {
 
   __device__ float operator()(float logit) const {
     // The product is NaN at the peak if that or the scale is infinite, and fminf makes it 0.
-    const float exponent = fminf((fmaxf(logit, kNothing) - peak) * scale, 0);
-    float weight;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent));
-    return weight;
+    return FastExp2(fminf((fmaxf(logit, kNothing) - peak) * scale, 0));
   }
 };
 

@@ -24,17 +24,6 @@ __device__ __forceinline__ T FromLane(T value, int lane) {
   return __shfl_sync(kFullWarp, value, lane);
 }
 
-// Lane i gets the sum of lanes 0 to i. Only the first kLanes lanes' results are complete.
-template <int kLanes = 32, typename T>
-__device__ __forceinline__ T RunningSum(T value) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const T earlier = __shfl_up_sync(kFullWarp, value, step);
-    if (LaneIndex() >= step) value += earlier;
-  }
-  return value;
-}
-
 // The sum over the lanes whose index differs from this lane's by a multiple of kStride.
 template <int kStride = 1>
 __device__ __forceinline__ float WarpSum(float value) {
