@@ -7,23 +7,6 @@ namespace paddle_moe {
 namespace sampling {
 namespace {
 
-// The counterpart of Row::Load.
-__device__ __forceinline__ void Store(const float (&values)[kLaneEntries], float* out, int available, bool aligned) {
-#pragma unroll
-  for (int i = 0; i < kLaneEntries; i += 4) {
-    const int offset = i * 32;
-    if (aligned) {
-      if (offset < available)
-        *reinterpret_cast<float4*>(out + offset) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-    } else {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (offset + j < available) out[offset + j] = values[i + j];
-      }
-    }
-  }
-}
-
 __global__ void __launch_bounds__(kMaxWarps * 32, 2) FilterKernel(const FilterParams params, const RowSplit split) {
   __shared__ TeamStorage storage;
   extern __shared__ Tile tiles[];
@@ -44,18 +27,41 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) FilterKernel(const FilterPa
   const float scale = row.mass.total < 0x1p-64f ? 0x1p64f : row.mass.total > 0x1p64f ? 0x1p-64f : 1;
   const float reciprocal = 1 / (row.mass.total * scale);
 
+  const auto filter = [&](float (&probs)[kLaneEntries]) {
+#pragma unroll
+    for (float& prob : probs) prob = prob >= floor || unchanged ? prob : 0;
+    if (!renormalize) return;
+#pragma unroll
+    for (float& prob : probs) prob = prob > 0 ? prob * scale * reciprocal : 0;
+  };
   row.ForEachTile([&](int tile) {
     const bool keeps_any = unchanged || tiles[tile].chunks[LaneIndex()].first >= floor;
+    const unsigned keeping_chunks = __ballot_sync(kFullWarp, keeps_any);
     row.ForEachSheet(tile, [&](int start) {
       float probs[kLaneEntries];
-      row.Load(probs, start, keeps_any);
+      if (params.vocab % 4 == 0) {
+        row.Load(probs, start, keeps_any);
+        filter(probs);
 #pragma unroll
-      for (float& prob : probs) prob = prob >= floor || unchanged ? prob : 0;
-      if (renormalize && keeps_any) {
-#pragma unroll
-        for (float& prob : probs) prob = prob * scale * reciprocal;
+        for (int i = 0; i < kLaneEntries; i += 4) {
+          if (start + 32 * i < params.vocab)
+            *reinterpret_cast<float4*>(params.out + row_start + start + 32 * i) = {probs[i], probs[i + 1], probs[i + 2],
+                                                                                   probs[i + 3]};
+        }
+        return;
       }
-      Store(probs, params.out + row_start + start, params.vocab - start, params.vocab % 4 == 0);
+      // Rows start anywhere. Neighbouring lanes take neighbouring entries, so that a store fills whole sectors.
+      const int first = start - 3 * LaneIndex(), available = params.vocab - first;
+#pragma unroll
+      for (int i = 0; i < kLaneEntries; ++i) {
+        const bool wanted = 32 * i < available && keeping_chunks >> (i % 4 * 8 + LaneIndex() / 4) & 1;
+        probs[i] = wanted ? params.probs[row_start + first + 32 * i] : 0;
+      }
+      filter(probs);
+#pragma unroll
+      for (int i = 0; i < kLaneEntries; ++i) {
+        if (32 * i < available) params.out[row_start + first + 32 * i] = probs[i];
+      }
     });
   });
 }
