@@ -249,3 +249,15 @@ def test_static_graphs(kernels, monkeypatch):
     assert_inference_matches_eager(run, inputs, open_axes, monkeypatch)
     monkeypatch.undo()
     assert_inference_matches_eager(stages, [inputs[0], inputs[1], inputs[-1]], [0, None, 0], monkeypatch)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_sums_are_scaled_before_they_narrow_to_fp16(device, rows):
+    """Ones times codes of 6 with a block scale of 448 and a global scale of 1e-4."""
+    one, zero = (to_paddle(np.array([value]), device) for value in (np.float32(2688), np.int32(0)))
+    a, a_scales = ops.scaled_fp4_quant(to_paddle(np.ones((rows, 256), np.float16), device), one)
+    weights = np.full((1, 128, 128), 0x77, np.uint8), np.full((1, 128, 16), 448, E4M3), np.float32([1e-4 / 2688])
+    b, b_scales, alphas = (to_paddle(value, device) for value in weights)
+    params = {"expert_offsets": zero, "blockscale_offsets": zero}
+    output = ops.cutlass_fp4_group_mm(a, b, a_scales, b_scales, alphas, "float16", device, params)
+    np.testing.assert_allclose(to_numpy(output), 256 * 6 * 448 * 1e-4, rtol=2**-10)

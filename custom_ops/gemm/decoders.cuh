@@ -17,6 +17,23 @@ __device__ __forceinline__ void SetSide(const Halves<16>& row, int side, Fragmen
   for (int i = 0; i < 8; ++i) fragments[i / 2][i % 2 * 2 + side] = row.pairs[i];
 }
 
+// Four lanes hold a step, 16 values each. Lane j gets what MMA j takes: four values from each of them.
+__device__ __forceinline__ Halves<16> InWgmmaOrder(Halves<16> values) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i & 2 * bit) continue;
+      uint32_t &low = values.pairs[i], &high = values.pairs[i | 2 * bit];
+      const uint32_t received = __shfl_xor_sync(kFullWarp, upper ? low : high, bit);
+      low = upper ? received : low, high = upper ? high : received;
+    }
+  }
+  const uint32_t* const pairs = values.pairs;
+  return {{pairs[0], pairs[2], pairs[4], pairs[6], pairs[1], pairs[3], pairs[5], pairs[7]}};
+}
+
 // A lane's share of a unit.
 template <int kVectors>
 struct UnitShare {

@@ -173,6 +173,11 @@ __device__ __forceinline__ void MultiplyTile(const Weights& weights, const Input
   }
 }
 
+template <typename Weights>
+__device__ __forceinline__ DuoValues FactorsOf(const Weights& weights) {
+  return {{{weights.Factor(0, 0), weights.Factor(0, 1)}, {weights.Factor(1, 0), weights.Factor(1, 1)}}};
+}
+
 __device__ __forceinline__ void StorePortable(const PortableProblem& problem, const LanePlace& place, int first_row,
                                               int num_rows, const DuoValues& factors, const PortableTotals& totals) {
   const PlainOutput& output = problem.output;
@@ -249,10 +254,7 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
     } else {
       MultiplyTile(weights, inputs, num_rows, steps, stages, parity, totals);
     }
-    DuoValues factors;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) factors.values[i / 2][i % 2] = weights.Factor(i / 2, i % 2);
-    StorePortable(problem, place, first_row, num_rows, factors, totals);
+    StorePortable(problem, place, first_row, num_rows, FactorsOf(weights), totals);
   }
 }
 

@@ -9,6 +9,7 @@
 #include "common/fp4.cuh"
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
+#include "gemm/decoders.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -41,23 +42,24 @@ __device__ __forceinline__ void ForRoutedPairs(const ExpertsParams& params, int 
   }
 }
 
-// Rows and tiles before this thread's, and then all of them in `total`. The first `warps` warps call this.
+// Rows and tiles before this thread's, and then all of them in `total`. Only the first `warps` warps have any.
 __device__ __forceinline__ int2 ScanWarps(int2 own, int warps, int2& total) {
   using WarpScan = cub::WarpScan<int>;
   __shared__ WarpScan::TempStorage unused;
   __shared__ int2 warp_totals[kThreads / 32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto sync = [&] { asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory"); };
-  int2 before;
-  WarpScan(unused).ExclusiveSum(own.x, before.x);
-  WarpScan(unused).ExclusiveSum(own.y, before.y);
-  if (lane == 31) warp_totals[warp] = {before.x + own.x, before.y + own.y};
-  sync();
+  int2 before = {};
+  if (warp < warps) {
+    WarpScan(unused).ExclusiveSum(own.x, before.x);
+    WarpScan(unused).ExclusiveSum(own.y, before.y);
+    if (lane == 31) warp_totals[warp] = {before.x + own.x, before.y + own.y};
+  }
+  __syncthreads();
+  if (warp >= warps) return before;
   const int2 other = lane < warps ? warp_totals[lane] : int2{};
   before.x += total.x + __reduce_add_sync(kFullWarp, lane < warp ? other.x : 0);
   before.y += total.y + __reduce_add_sync(kFullWarp, lane < warp ? other.y : 0);
   total = {total.x + __reduce_add_sync(kFullWarp, other.x), total.y + __reduce_add_sync(kFullWarp, other.y)};
-  sync();
   return before;
 }
 
@@ -88,16 +90,15 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
   int2 total = {};
   const int warps = CeilDiv(uint32_t(min(params.groups, kThreads)), 32);
 #pragma unroll 1
-  for (int group = threadIdx.x; threadIdx.x < 32 * warps && group - int(threadIdx.x) < params.groups;
-       group += kThreads) {
+  for (int group = threadIdx.x; group - int(threadIdx.x) < params.groups; group += kThreads) {
     const int rows = group < params.groups ? next_row[group] + later[group] : 0;
     const int2 start = ScanWarps({PaddedRows(rows), int(CeilDiv(uint32_t(rows), out.tile_rows))}, warps, total);
     if (rows > 0) {
       next_row[group] += start.x;
       ListTiles(out.tiles, {group, start.y, start.x, rows}, out.tile_rows, blockIdx.x, params.sort_blocks);
     }
+    __syncthreads();
   }
-  __syncthreads();
 
   const auto place = [&](int token, int slot, int row) {
     out.pair_rows[token * params.slots + slot] = row;
@@ -115,23 +116,6 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
     }
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) out.tiles.counters->Start(total.y);
-}
-
-// Four lanes hold a step, 16 values each. Lane j gets what MMA j takes: four values from each of them.
-__device__ __forceinline__ Halves<16> InWgmmaOrder(Halves<16> values) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const bool upper = threadIdx.x & bit;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i & 2 * bit) continue;
-      uint32_t &low = values.pairs[i], &high = values.pairs[i | 2 * bit];
-      const uint32_t received = __shfl_xor_sync(kFullWarp, upper ? low : high, bit);
-      low = upper ? received : low, high = upper ? high : received;
-    }
-  }
-  const uint32_t* const pairs = values.pairs;
-  return {{pairs[0], pairs[2], pairs[4], pairs[6], pairs[1], pairs[3], pairs[5], pairs[7]}};
 }
 
 template <typename T>

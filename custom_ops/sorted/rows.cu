@@ -1,4 +1,4 @@
-// Gathering, summing and quantising rows. A block takes one row of the output.
+// Gathering, summing and quantising rows.
 #include "common/combine.cuh"
 #include "common/fp4.cuh"
 #include "common/swiglu.cuh"
@@ -9,6 +9,8 @@ namespace paddle_moe {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kMostQuantThreads = 256;
+constexpr int kQuantRows = 4;
 
 template <typename Word>
 __global__ void __launch_bounds__(kThreads) GatherRowsKernel(const GatherParams params) {
@@ -17,8 +19,9 @@ __global__ void __launch_bounds__(kThreads) GatherRowsKernel(const GatherParams 
   const bool exists = source >= 0 && source < params.input_rows;
   const Word* __restrict__ const from = static_cast<const Word*>(params.input) + source * words;
   Word* __restrict__ const to = static_cast<Word*>(params.output) + blockIdx.x * words;
+  // Streamed out, so that rows which are wanted again stay in L2.
 #pragma unroll 4
-  for (int64_t i = threadIdx.x; i < words; i += kThreads) to[i] = exists ? from[i] : Word{};
+  for (int64_t i = threadIdx.x; i < words; i += kThreads) __stcs(to + i, exists ? from[i] : Word{});
 }
 
 template <typename T>
@@ -45,40 +48,52 @@ __global__ void __launch_bounds__(kThreads) ReduceRowsKernel(const ReduceParams 
   static_cast<Halves<8>*>(params.output)[int64_t{token} * vectors + vector] = RoundSums<T>(sums);
 }
 
-// A block takes a row of the scales, so that the padding is written too.
-template <typename T>
-__global__ void __launch_bounds__(kThreads) QuantizeFp4Kernel(const Fp4QuantParams params) {
-  const int scale_row = blockIdx.x, blocks = params.width / kFp4Block;
+// A thread takes one column of four rows of the scales, padding included. They lie 32 apart, and so share a sector.
+template <typename T, bool kGated>
+__global__ void __launch_bounds__(kMostQuantThreads) QuantizeFp4Kernel(const Fp4QuantParams params) {
+  constexpr int kApart = kSwizzleRows / kQuantRows;
+  const int first_scale_row = blockIdx.x / kApart * kSwizzleRows + blockIdx.x % kApart;
+  const int blocks = params.width / kFp4Block, block = blockIdx.y * blockDim.x + threadIdx.x;
   WaitThenReleaseNextKernel();
   int expert = 0;
-  int64_t row = scale_row, end = params.num_rows;
+  int64_t first_row = first_scale_row, end = params.num_rows;
   if (params.offsets) {
-    expert = CountAtMost(params.scale_offsets + 1, params.num_experts - 1, scale_row);
-    row += int64_t{params.offsets[expert]} - params.scale_offsets[expert];
+#pragma unroll 4
+    for (int i = 1 + LaneIndex(); i < params.num_experts; i += 32) expert += params.scale_offsets[i] <= first_scale_row;
+    expert = __reduce_add_sync(kFullWarp, expert);
+    first_row += int64_t{params.offsets[expert]} - params.scale_offsets[expert];
     end = min(params.offsets[expert + 1], params.num_rows);
   }
-  const bool live = row >= 0 && row < end;
-  const int64_t source = live && params.sources ? params.sources[row] : row;
-  for (int block = threadIdx.x; block < RoundUp(blocks, 4); block += kThreads) {
-    uint8_t code = 0;
-    if (live && block < blocks) {
-      Halves<kFp4Block> halves = {};
-      if (source >= 0 && source < params.input_rows) {
-        const auto* const input =
-            static_cast<const Halves<kFp4Block>*>(params.input) + (source * blocks << params.gated) + block;
-        halves = *input;
+  if (block >= RoundUp(blocks, 4)) return;
+  const float global_scale = params.global_scales[expert];
+  const auto is_live = [&](int i) { return first_row >= 0 && first_row + i * kApart < end && block < blocks; };
+  int64_t sources[kQuantRows];
 #pragma unroll
-        for (int i = 0; i < kFp4Block / 2; ++i) {
-          if (params.gated) halves.pairs[i] = SwigluPair<T>(halves.pairs[i], input[blocks].pairs[i]);
-        }
-      }
+  for (int i = 0; i < kQuantRows; ++i)
+    sources[i] = !is_live(i) ? -1 : params.sources ? params.sources[first_row + i * kApart] : first_row + i * kApart;
+  Halves<kFp4Block> halves[kQuantRows] = {}, ups[kQuantRows] = {};
+#pragma unroll
+  for (int i = 0; i < kQuantRows; ++i) {
+    if (uint64_t(sources[i]) >= params.input_rows) continue;
+    const auto* const input =
+        static_cast<const Halves<kFp4Block>*>(params.input) + (sources[i] * blocks << kGated) + block;
+    halves[i] = *input;
+    if (kGated) ups[i] = input[blocks];
+  }
+#pragma unroll
+  for (int i = 0; i < kQuantRows; ++i) {
+    uint8_t code = 0;
+    if (is_live(i)) {
+#pragma unroll
+      for (int j = 0; kGated && j < kFp4Block / 2; ++j)
+        halves[i].pairs[j] = SwigluPair<T>(halves[i].pairs[j], ups[i].pairs[j]);
       Fp4Block values;
-      UnpackBlock<T>(halves, values);
-      const Fp4Scale scale = Fp4Scale::Of(values, params.global_scales[expert]);
-      reinterpret_cast<uint2*>(params.codes)[row * blocks + block] = scale.Codes(values);
+      UnpackBlock<T>(halves[i], values);
+      const Fp4Scale scale = Fp4Scale::Of(values, global_scale);
+      reinterpret_cast<uint2*>(params.codes)[(first_row + i * kApart) * blocks + block] = scale.Codes(values);
       code = scale.code();
     }
-    params.scales[SwizzledScaleOffset(scale_row, block, RoundUp(blocks, 4))] = code;
+    params.scales[SwizzledScaleOffset(first_scale_row + i * kApart, block, RoundUp(blocks, 4))] = code;
   }
 }
 
@@ -97,9 +112,13 @@ void LaunchReduceRows(const ReduceParams& params, cudaStream_t stream) {
 }
 
 void LaunchQuantizeFp4(const Fp4QuantParams& params, cudaStream_t stream) {
-  const LaunchShape shape{unsigned(params.scale_rows), kThreads};
-  if (params.type == FloatType::kBf16) return Launch<QuantizeFp4Kernel<Bf16>>(shape, stream, params);
-  Launch<QuantizeFp4Kernel<Fp16>>(shape, stream, params);
+  const int columns = RoundUp(params.width / kFp4Block, 4), parts = CeilDiv(columns, kMostQuantThreads);
+  const LaunchShape shape{dim3(params.scale_rows / kQuantRows, parts), RoundUp(CeilDiv(columns, parts), 32)};
+  const auto launch = [&](auto value) {
+    params.gated ? Launch<QuantizeFp4Kernel<decltype(value), true>>(shape, stream, params)
+                 : Launch<QuantizeFp4Kernel<decltype(value), false>>(shape, stream, params);
+  };
+  params.type == FloatType::kBf16 ? launch(Bf16()) : launch(Fp16());
 }
 
 }  // namespace paddle_moe
