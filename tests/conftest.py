@@ -20,7 +20,18 @@ def cpu_layers_are_the_oracle(request, monkeypatch):
         monkeypatch.setattr("paddle_moe.backends.cpu.is_built", lambda: False)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the tests marked `long`, and more cases of the others")
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("needs --long")
     if item.get_closest_marker("gpu") and DEFAULT_DEVICE == "cpu":
         pytest.skip("no GPU")
 

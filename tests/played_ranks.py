@@ -62,6 +62,19 @@ class _PlayedProcessGroup:
         _fill(output, paddle.to_tensor(np.concatenate(parts), place="cpu").view(output.dtype))
 
 
+class _TwinsProcessGroup(_PlayedProcessGroup):
+    def _exchange(self, tensor, *details):
+        return [(tensor.cpu(), *details)] * self.size
+
+    def all_to_all_single_on_calc_stream(self, output, tensor, received, sent):
+        output.copy_(tensor, False)
+
+
+def group_of_twins(size):
+    """Rank 0 of a group that hands it back whatever it sends, on the stream. It needs no `play`."""
+    return Group(0, 1, list(range(size)), _TwinsProcessGroup(0, size))
+
+
 def played_groups(size):
     """One group object for each rank."""
     return [Group(rank, 1, list(range(size)), _PlayedProcessGroup(rank, size)) for rank in range(size)]

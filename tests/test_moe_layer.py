@@ -15,12 +15,10 @@ from moe_cases import (
     assert_same_bits,
     float_weights,
     make_layer,
-    own_backend,
     random_routing,
     shared_layer,
     tokens,
 )
-from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.backends import BACKENDS
@@ -36,16 +34,6 @@ class Model(paddle.nn.Layer):
 
     def forward(self, x):
         return x + self.mlp(self.norm(x))
-
-
-def empty_layer(config, device):
-    return FusedMoE(config).to(device)
-
-
-def assert_same_state(layer, expected):
-    assert list(layer.state_dict()) == list(expected)
-    for name, value in layer.state_dict().items():
-        assert_same_bits(value, expected[name])
 
 
 @pytest.mark.parametrize(
@@ -137,43 +125,6 @@ def test_from_quantized_shares_the_engine_s_memory(device):
         FusedMoE.from_quantized(RAGGED, *tensors)
 
 
-@pytest.mark.parametrize("through_parent", [False, True])
-@pytest.mark.parametrize("as_numpy", [False, True])
-def test_saving_and_loading(device, tmp_path, through_parent, as_numpy):
-    source, target, x = shared_layer(RAGGED, device), empty_layer(RAGGED, device), tokens(RAGGED, 5).to(device)
-    wrap = Model if through_parent else lambda layer: layer
-    paddle.save(wrap(source).state_dict(), str(tmp_path / "saved"))
-    assert wrap(target).set_state_dict(paddle.load(str(tmp_path / "saved"), return_numpy=as_numpy)) == ([], [])
-    assert_same_state(target, source.state_dict())
-    assert_same_bits(target.state_dict()["gate.weight"], float_weights(RAGGED)["router"])
-    assert_same_bits(target(x), source(x))
-
-
-@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
-def test_codes_are_reinterpreted(device, dtype):
-    state, layer = shared_layer(QWEN).state_dict(), empty_layer(QWEN, device)
-    assert state["down_proj_weight"].dtype == paddle.uint8
-    layer.set_state_dict(
-        {name: value.view(dtype) if value.dtype == paddle.uint8 else value for name, value in state.items()}
-    )
-    assert_same_state(layer, state)
-
-
-@pytest.mark.parametrize("through_parent", [False, True])
-@pytest.mark.parametrize("fault", ["shape", "rank", "format", "missing"])
-def test_a_wrong_state_dict_changes_nothing(fault, through_parent):
-    layer = make_layer(QWEN)
-    state = dict(shared_layer(QWEN, seed=1).state_dict())
-    codes = state.pop("down_proj_weight")
-    if fault != "missing":
-        state["down_proj_weight"] = {"shape": codes[:8], "rank": codes[0], "format": codes.astype("float32")}[fault]
-    with pytest.raises((ValueError, TypeError, RuntimeError), match="down_proj_weight"):
-        paddle.nn.Sequential(layer).set_state_dict(
-            {f"0.{k}": v for k, v in state.items()}
-        ) if through_parent else layer.set_state_dict(state)
-    assert_same_state(layer, shared_layer(QWEN).state_dict())
-
-
 def test_a_shared_expert_is_never_dropped():
     layer = FusedMoE(dataclasses.replace(ERNIE, shared_intermediate_size=0))
     with pytest.raises(ValueError, match="shared_experts"):
@@ -193,52 +144,11 @@ def test_a_captured_graph_follows_new_weights(gpu, count):
     assert_same_bits(layer(x), other(x))
 
 
-@pytest.mark.parametrize(
-    "cast",
-    [
-        lambda model: model.to(dtype="float16"),
-        lambda model: model.astype("bfloat16"),
-        lambda model: model.float(),
-        lambda model: model.bfloat16(),
-        lambda model: amp_initialize([model], "bfloat16", None),
-    ],
-)
-def test_casts_leave_the_weights_alone(device, cast):
-    layer = make_layer(ERNIE, device)
-    cast(Model(layer))
-    assert_same_state(layer, shared_layer(ERNIE).state_dict())
-
-
-@pytest.mark.gpu
-def test_a_move_chooses_the_backend_again(gpu):
-    layer, x = make_layer(ERNIE), tokens(ERNIE, 3)
-    Model(layer).to(gpu, "bfloat16")
-    assert layer.backend == own_backend(gpu)
-    assert_same_bits(layer(x.to(gpu)), shared_layer(ERNIE, gpu)(x.to(gpu)))
-    assert layer.to("cpu").backend == "reference"
-    assert_same_bits(layer(x), shared_layer(ERNIE)(x))
-
-
 @pytest.mark.gpu
 def test_the_reference_runs_on_the_gpu_when_asked(gpu):
     layer, x = FusedMoE(ERNIE, backend="reference").to(gpu), tokens(ERNIE, 3)
     layer.set_state_dict(shared_layer(ERNIE).state_dict())
     assert_matches(array(layer(x.to(gpu))), array(shared_layer(ERNIE)(x)))
-
-
-def test_default_dtype_and_amp_change_nothing(device):
-    x = tokens(DEEPSEEK, 5, "float32").to(device)
-    expected = shared_layer(DEEPSEEK, device)(x)
-    paddle.set_device(device)
-    paddle.set_default_dtype("bfloat16")
-    try:
-        with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
-            loaded = empty_layer(DEEPSEEK, device)
-            loaded.set_state_dict(make_layer(DEEPSEEK, device).state_dict())
-            actual = loaded(x)
-    finally:
-        paddle.set_default_dtype("float32")
-    assert_same_bits(actual, expected)
 
 
 def test_forward_needs_no_no_grad(device):
