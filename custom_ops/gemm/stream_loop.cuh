@@ -136,9 +136,9 @@ class CopyFetcher {
       if (i / 4 >= blocks) break;
       const int row = i % 4 * 4 + lane / 8, column = (first_block + i / 4) * kScaleBlock + lane % 8 * 16;
       const bool valid = row < tile.rows && column < tile.depth;
-      CopyAsync16(SharedAddress(buffer) + i / 4 * kStreamBlockBytes + SwizzledOffset(row, lane),
-                  tile.codes + (valid ? i % 4 / 2 * size_t{tile.lower_offset} + row % 8 * tile.row_stride + column : 0),
-                  valid);
+      CopyOnce16(SharedAddress(buffer) + i / 4 * kStreamBlockBytes + SwizzledOffset(row, lane),
+                 tile.codes + (valid ? i % 4 / 2 * size_t{tile.lower_offset} + row % 8 * tile.row_stride + column : 0),
+                 valid);
     }
     CommitCopies();
   }
@@ -167,6 +167,7 @@ class Fp8Batch {
         fetcher_(warp_, tile_rows) {}
 
   __device__ int warp() const { return warp_; }
+  __device__ void WaitForFirstUnit() const {}  // It has none: a batch arrives as a whole.
 
   template <typename T>
   static __device__ __forceinline__ EncodedInputs Encode(const Halves<16>& values, bool power_of_two) {
@@ -246,6 +247,7 @@ class PackedBatch {
   __device__ PackedBatch(uint8_t* buffers, int) : ring_(buffers + warp() * kUnits * kUnitBytes) {}
 
   __device__ int warp() const { return threadIdx.x / 32; }
+  __device__ void WaitForFirstUnit() const { WaitForCopies<kUnits - 1>(); }
 
   __device__ __forceinline__ void Load(const Task& task, int first_block) {
     const int steps = 2 * (task.end_block - first_block);
@@ -296,7 +298,7 @@ class PackedBatch {
     const int offset = threadIdx.x % 32 * 16;
 #pragma unroll
     for (int start = 0; start < kUnitBytes; start += kUnitVectorBytes) {
-      if (wanted && start + offset < kUnitBytes) CopyAsync16(SharedAddress(slot) + start + offset, source + start);
+      if (wanted && start + offset < kUnitBytes) CopyOnce16(SharedAddress(slot) + start + offset, source + start);
     }
     CommitCopies();
   }
@@ -306,17 +308,19 @@ class PackedBatch {
   float scales_[2] = {};
 };
 
-// Deals tasks 0 to `num_tasks` to the block's warps: `describe(task)` gives a StreamTask, and `finish(task, sums)`
-// takes the result. Every thread calls `await_inputs()` once, when its first weights are under way.
-template <typename Batch, typename Describe, typename Await, typename Finish>
+// Deals tasks 0 to `num_tasks` to the block's warps: `describe(task)` gives a StreamTask, `begin(task)` is
+// called before it is multiplied, and `finish(task, sums)` takes the result. Every thread calls `await_inputs()` once,
+// when its first weights are under way.
+template <typename Batch, typename Describe, typename Await, typename Begin, typename Finish>
 __device__ __forceinline__ void RunStreamLoop(Batch& batch, int num_tasks, const StreamInputs& inputs,
-                                              const Describe& describe, const Await& await_inputs,
+                                              const Describe& describe, const Await& await_inputs, const Begin& begin,
                                               const Finish& finish) {
   int index = batch.warp();
   typename Batch::Task task;
   if (index < num_tasks) task = describe(index), batch.Load(task, task.first_block);
   await_inputs();
   while (index < num_tasks) {
+    begin(index);
     StreamSums sums = {};
     for (int block = task.first_block;;) {
       batch.Multiply(task, block, inputs, sums);

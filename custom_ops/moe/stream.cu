@@ -173,8 +173,6 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   RunStreamLoop(
       batch, num_tasks, inputs,
       [&](int task) {
-        // Any earlier, and the down kernel's requests would hold up this one's.
-        if (task == num_tasks - 1) ReleaseNextKernel();
         const int tile = first_tile + params.splits.Quotient(task),
                   channel = params.tiles.Remainder(tile) * kTileChannels;
         const StreamGroup& group = groups[params.tiles.Quotient(tile)];
@@ -184,6 +182,10 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
                                             min(first_block + params.split_blocks, blocks), group.tokens};
       },
       [] {},
+      [&](int task) {
+        // Any earlier, and the down kernel's requests would hold up this one's.
+        if (task == num_tasks - 1) batch.WaitForFirstUnit(), ReleaseNextKernel();
+      },
       [&](int task, const StreamSums& sums) {
         const int tile = params.splits.Quotient(task);
         partials.Store<false>(params.splits.Remainder(task), sums, max_inputs,
@@ -251,6 +253,7 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
             [&](const Halves<16>& values) { return Format::template Encode<Bf16, true>(params, values); });
         __syncthreads();
       },
+      [](int) {},
       [&](int task, const StreamSums& sums) {
         const int tile = params.splits.Quotient(task);
         const StreamGroup& group = groups[params.tiles.Quotient(tile)];
@@ -283,7 +286,7 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
 
 // Gate and up for inputs of type T, or down for void.
 template <typename Format, typename T>
-__global__ void __maxnreg__(Format::kRegisters) StreamKernel(const __grid_constant__ StreamParams params) {
+__global__ void __maxnreg__(kStreamRegisters) StreamKernel(const __grid_constant__ StreamParams params) {
 #if __CUDA_ARCH__ >= 900
   constexpr bool kRuns = true;
 #else
@@ -328,14 +331,15 @@ StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool d
 
 // Blocks start wherever there is room, and an SM that gets two of one kernel takes twice as long. So each asks for so
 // much shared memory that a second does not fit, while a down block still fits beside a gate-up block if it can.
-void KeepOneOnEachSm(LaunchShape& gate_up, LaunchShape& down, int registers) {
+void KeepOneOnEachSm(LaunchShape& gate_up, LaunchShape& down) {
   constexpr int kReserved = 1024, kMostStatic = sizeof(Groups) + 2048, kSmRegisters = 65536;
   const int sm_bytes = CurrentDevice().max_shared_bytes + kReserved;
   const auto more_than_half = [&](int room) { return room / 2 - int(sizeof(Groups)); };
   gate_up.shared_bytes = std::max(gate_up.shared_bytes, more_than_half(sm_bytes));
   const int room = sm_bytes - gate_up.shared_bytes - kMostStatic - kReserved;
   const int threads = RoundUp(gate_up.block.x, 128) + RoundUp(down.block.x, 128);
-  const bool together = down.shared_bytes + kMostStatic + kReserved <= room && threads * registers <= kSmRegisters;
+  const bool together =
+      down.shared_bytes + kMostStatic + kReserved <= room && threads * kStreamRegisters <= kSmRegisters;
   down.shared_bytes = std::max(down.shared_bytes, more_than_half(together ? room + 2048 : sm_bytes));
 }
 
@@ -375,8 +379,7 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
   gate_up.params.hidden = down.params.hidden = static_cast<uint16_t*>(hidden);
   gate_up.params.first_down = experts.FirstExpert(true);
   gate_up.params.down_share = RoundUp(CeilDiv(gate_up.params.first_down.size, gate_up.params.grid.value), 256);
-  KeepOneOnEachSm(gate_up.shape, down.shape,
-                  IsPacked(experts.shape.format) ? kPackedStreamRegisters : kFp8StreamRegisters);
+  KeepOneOnEachSm(gate_up.shape, down.shape);
   if (!IsPacked(experts.shape.format) && !experts.shape.portable) {
     gate_up.params.maps[0] = WeightMap(experts.gate_up, 2, kTileChannels);
     gate_up.params.maps[1] = WeightMap(experts.shared_gate_up, 2, kTileChannels);

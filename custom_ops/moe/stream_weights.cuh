@@ -6,7 +6,7 @@
 
 namespace paddle_moe {
 
-constexpr int kFp8StreamRegisters = 64, kPackedStreamRegisters = 56;
+constexpr int kStreamRegisters = 64;
 constexpr int kTileChannels = kStreamRows / 2;
 
 struct StreamParams {
@@ -40,7 +40,6 @@ struct Fp8Stream {
   using Batch = Fp8Batch<std::conditional_t<kTma, TmaFetcher, CopyFetcher>, kBlocks>;
   static constexpr bool kUsesTma = kTma;
   static constexpr bool kPacked = false;
-  static constexpr int kRegisters = kFp8StreamRegisters;
 
   template <typename T, bool kDown>
   static __device__ __forceinline__ EncodedInputs Encode(const StreamParams& params, const Halves<16>& values) {
@@ -106,7 +105,6 @@ struct PackedStream {
   using Batch = PackedBatch<Decoder, kUnits>;
   static constexpr bool kUsesTma = false;
   static constexpr bool kPacked = true;
-  static constexpr int kRegisters = kPackedStreamRegisters;
 
   template <typename T, bool kDown>
   static __device__ __forceinline__ EncodedInputs Encode(const StreamParams& params, const Halves<16>& values) {
