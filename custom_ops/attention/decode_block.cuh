@@ -223,8 +223,8 @@ class DecodeBlock {
 #pragma unroll 1
     for (int ahead = 0, stage = 0; ahead < stretch.num_steps + config_.stages - 1; ++ahead) {
       if (ahead < stretch.num_steps) {
-        Attention::CopySlab(ring + stage * Attention::kSlabBytes, params_.cache, PlaceOf(places, ahead), kv_head_,
-                            sequence.num_keys - SlabKey(stretch, ahead));
+        Attention::template CopySlab<true>(ring + stage * Attention::kSlabBytes, params_.cache, PlaceOf(places, ahead),
+                                           kv_head_, sequence.num_keys - SlabKey(stretch, ahead));
         if (ahead % 32 == 31) places = LocateSlabs(stretch, ahead + 1);
       }
       CommitCopies();

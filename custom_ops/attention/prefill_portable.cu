@@ -42,8 +42,9 @@ __global__ void __launch_bounds__(kWarps * 32, 3)
     WaitForCopies<0>();
     __syncthreads();
     if (step + 1 < tile.num_steps) {
-      Attention::CopySlab(SharedAddress(stages) + (step + 1) % 2 * kStageBytes + warp * Attention::kSlabBytes,
-                          params.cache, place, tile.kv_head, sequence.num_keys - own_key);
+      Attention::template CopySlab<false>(
+          SharedAddress(stages) + (step + 1) % 2 * kStageBytes + warp * Attention::kSlabBytes, params.cache, place,
+          tile.kv_head, sequence.num_keys - own_key);
       CommitCopies();
       own_key += kStepKeys;
       place = LocateKey(params, sequence, own_key);

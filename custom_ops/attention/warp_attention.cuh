@@ -22,6 +22,7 @@ class WarpAttention {
   static constexpr int kSlabBytes = 2 * kValueOffset;
 
   // Starts to copy the slab at `place`. Rows from `num_rows` on become zeros, since the cache may hold NaN there.
+  template <bool kReadOnce>
   static __device__ __forceinline__ void CopySlab(uint32_t slab, const KvCache& cache, CacheRow place, int kv_head,
                                                   int num_rows) {
     constexpr int kRowsPerPass = 32 / kRowChunks;
@@ -33,7 +34,8 @@ class WarpAttention {
       const char* source = rows.At(max(place.block, 0), place.row + row, kv_head) + chunk * 16;
 #pragma unroll
       for (int i = 0; i < kSlabKeys; i += kRowsPerPass, source += kRowsPerPass * rows.row_bytes) {
-        CopyAsync16(slab + is_value * kValueOffset + Offset(row + i, chunk), source, i < own_rows);
+        const uint32_t target = slab + is_value * kValueOffset + Offset(row + i, chunk);
+        kReadOnce ? CopyOnce16(target, source, i < own_rows) : CopyAsync16(target, source, i < own_rows);
       }
     }
   }
