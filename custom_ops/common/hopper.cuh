@@ -28,6 +28,10 @@ struct RingCursor {
   }
 };
 
+__device__ __forceinline__ void ArriveFor(uint32_t count, Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(&barrier)), "r"(count) : "memory");
+}
+
 // Predicated, because a branch on the lane makes the compiler give up uniform registers for the whole loop round it.
 __device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(

@@ -45,7 +45,7 @@ class NarrowTile {
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
     ring_.paired ? cute::cluster_sync() : __syncthreads();
-    const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+    const int warp = WarpIndex();
     if (warp < kSumThreads / 32) {
       float totals[kColumns / 2] = {};
       Multiply(warp, totals);

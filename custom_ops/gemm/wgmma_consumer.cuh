@@ -169,6 +169,8 @@ class Consumer {
       const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
       const float factors[2] = {upper * weight_scale, lower * weight_scale};
       if (half == 1) {
+        // For racecheck, each lane vouches for its own reads of the scales. Under the products that costs nothing.
+        ArriveFor(1 + task.alone, empty);
         ring_.Advance(problem_.config.stages);
         operands = Locate(task);
         arrived = __all_sync(kFullWarp, control_.full[ring_.stage].test_wait(ring_.phase) || last);

@@ -17,12 +17,12 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
   Control& control = *reinterpret_cast<Control*>(shared + StagingOffset(problem.config, kConsumerWarps));
   if (threadIdx.x < kMaxStages) {
     control.full[threadIdx.x].init(kStageArrivals);
-    control.empty[threadIdx.x].init(kConsumerWarps << problem.config.paired());
+    control.empty[threadIdx.x].init(kConsumerWarps * (32 + (1 << problem.config.paired())));
   }
   if (threadIdx.x < kClaimSlots) control.claimed[threadIdx.x].init(1);
   if (threadIdx.x < kQueueSlots) {
     control.posted[threadIdx.x].init(1);
-    control.retired[threadIdx.x].init(kWgmmaThreads / 32 - 1);
+    control.retired[threadIdx.x].init(kWgmmaThreads - 32);
     control.loaded[threadIdx.x].init(1);
   }
   if (threadIdx.x == 0) {

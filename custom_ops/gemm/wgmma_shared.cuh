@@ -82,8 +82,7 @@ struct ItemReader {
     return Uniform(item().kind);
   }
   __device__ void Retire() {
-    __syncwarp();
-    ArriveIf(threadIdx.x % 32 == 0, control.retired[slot.stage]);
+    control.retired[slot.stage].arrive();
     slot.Advance(kQueueSlots);
   }
 };

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
   extern __shared__ __align__(1024) uint8_t stages[];
   Barrier* const full = reinterpret_cast<Barrier*>(stages + plan.stages * plan.stage_bytes());
   Barrier* const empty = full + kMaxStages;
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = WarpIndex(), lane = threadIdx.x % 32;
   if (threadIdx.x < kMaxStages) full[threadIdx.x].init(1), empty[threadIdx.x].init(4 * plan.warpgroups);
   if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&tokens), cute::prefetch_tma_descriptor(&weights);
   cutlass::arch::fence_view_async_shared();
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
 
   float sums[kExperts / 2] = {};  // Left undefined, they make CUDA 12.6 serialise the products.
   int previous_stage = 0;
-  const int total_steps = __shfl_sync(kFullWarp, max(used_terms, 1), 0) * params.input_terms * steps;
+  const int total_steps = Uniform(max(used_terms, 1)) * params.input_terms * steps;
 #pragma unroll 1
   for (int step = 0; step < total_steps; ++step, ring.Advance(plan.stages)) {
     const uint32_t stage = SharedAddress(stages) + ring.stage * plan.stage_bytes();

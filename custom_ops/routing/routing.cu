@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, kPerLane <= 8 ? kThreadsPerSm / kThr
     RoutingKernel(const RoutingParams params) {
   const RoutingRule& rule = params.rule;
   // The shuffle tells the compiler that the warp exits as one.
-  const int token = blockIdx.x * kWarps + __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  const int token = blockIdx.x * kWarps + WarpIndex();
   const int64_t row = int64_t{token} * rule.num_experts;
   ReleaseNextKernel();
   WaitForPreviousKernel();
