@@ -9,7 +9,7 @@ from moe_cases import array, assert_forward_matches, make_layer, shared_layer, t
 from sm100_stand_in import FAULTS, GEMMS, standing_in
 from test_moe_formats import SMALL
 
-from paddle_moe import FP8Linear, cli, timing
+from paddle_moe import FP8Linear, backends, cli, extension, timing
 from paddle_moe.backends import Device, backend_for, choose_backend, self_check, sm100
 from paddle_moe.formats import FORMATS
 
@@ -72,6 +72,17 @@ def test_a_backend_can_be_asked_for(requested, capability):
 def test_refusals(arguments, error, words):
     with pytest.raises(error, match=words):
         choose_backend(*arguments)
+
+
+def test_with_sm100_turned_off_the_choice_is_made_once(monkeypatch):
+    reads = []
+    monkeypatch.setenv(self_check.SWITCH, "1")
+    monkeypatch.setattr(backends, "_settled", {})
+    monkeypatch.setattr(self_check, "_faults", {})
+    monkeypatch.setattr(extension, "capability", lambda _: 100)
+    monkeypatch.setattr(extension, "built_targets", lambda: reads.append(1) or BUILT)
+    assert [backend_for("auto", paddle.zeros([1]), "fp8") for _ in range(3)] == ["portable"] * 3
+    assert len(reads) == 1
 
 
 @pytest.fixture

@@ -104,9 +104,13 @@ def _find_fault(name: str, place: paddle.base.core.Place) -> str | None:
     return None
 
 
+def _is_turned_off() -> bool:
+    return os.environ.get(SWITCH, "0") not in ("", "0")
+
+
 def fault(name: str, beside: paddle.Tensor) -> str | None:
     """Why the sm100 kernels of format `name` must not be used, or None. Only the first call runs them, and warns."""
-    if os.environ.get(SWITCH, "0") not in ("", "0"):
+    if _is_turned_off():
         return f"are turned off by {SWITCH}"
     if name not in _faults:
         place = extension.place_of(beside)
@@ -126,4 +130,4 @@ def fault(name: str, beside: paddle.Tensor) -> str | None:
 
 def is_pending(capability: int, name: str | None) -> bool:
     """Whether a later call may still run the check."""
-    return capability == 100 and name in sm100.FORMATS and name not in _faults
+    return capability == 100 and name in sm100.FORMATS and name not in _faults and not _is_turned_off()
