@@ -296,6 +296,7 @@ def ones(*shape, dtype=BF16):
         ({"window_size": (-2, 0)}, ValueError, "window_size must be at least -1"),
         ({"layout": "DHN"}, ValueError, "layout must be 'NHD' or 'HND'"),
         ({"backend": "fast"}, ValueError, "backend must be"),
+        ({"backend": "cpu"}, ValueError, "backend must be"),
         ({"backend": "sm90"}, ValueError, "needs a Hopper GPU"),
     ],
 )
