@@ -1,6 +1,7 @@
 """FusedMoE as a part of a Paddle model: arguments, state, casts, autograd and static graphs."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -123,6 +124,17 @@ def test_from_quantized_shares_the_engine_s_memory(device):
         bare(x)
     with pytest.raises(ValueError, match="intermediate_size must be a multiple of 128"):
         FusedMoE.from_quantized(RAGGED, *tensors)
+
+
+def test_a_move_that_runs_out_of_memory_leaves_the_layer_as_it_was(monkeypatch):
+    layer, x = make_layer(ERNIE, "cpu", weight_format="nvfp4"), tokens(ERNIE, 3)
+    expected, state = layer(x), layer.state_dict()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("paddle_moe.layers.quantized.backend_for", lambda *_: "portable")
+        patch.setattr("paddle_moe.extension.kernels", mock.Mock(side_effect=MemoryError))
+        layer._adopt(state)
+    assert layer.backend == "reference"
+    assert_same_bits(layer(x), expected)
 
 
 def test_a_shared_expert_is_never_dropped():

@@ -262,16 +262,16 @@ class FusedMoE(QuantizedLayer):
 
     def _pack(self, state: State) -> State:
         weight_format, backend, shard = FORMATS[self.weight_format], BACKENDS[self.backend], self.shard
-        names, self._buffer_names = weight_format.names, backend.buffer_names(weight_format)
+        names, buffer_names = weight_format.names, backend.buffer_names(weight_format)
         buffers: State = {}
         if shard.has_routed:
             routed = backend.pack(shard.routed_config, weight_format, tuple(state[name] for name in names))
-            buffers.update(zip(self._buffer_names, routed, strict=True))
+            buffers.update(zip(buffer_names, routed, strict=True))
         if shard.shared_width:
             shared = backend.pack(
                 shard.shared_config, weight_format, tuple(state[_SHARED + name].unsqueeze(0) for name in names)
             )
-            buffers.update((f"shared_{name}", tensor) for name, tensor in zip(self._buffer_names, shared, strict=True))
+            buffers.update((f"shared_{name}", tensor) for name, tensor in zip(buffer_names, shared, strict=True))
         if self._has_router:
             router = Router(*split_terms(state[_ROUTER]), state[_BIAS])
             buffers.update((f"router_{name}", tensor) for name, tensor in router._asdict().items())
@@ -280,6 +280,7 @@ class FusedMoE(QuantizedLayer):
         if self.shard.parallel:
             place = next((tensor.place for tensor in state.values()), None)
             buffers[_BOUNDS] = paddle.to_tensor(self.shard.bounds, "float32", place)
+        self._buffer_names = buffer_names
         return buffers
 
     def _unpack(self) -> State:

@@ -53,8 +53,12 @@ class QuantizedLayer(paddle.nn.Layer):
     def _adopt(self, state: State) -> None:
         """Choose the backend for where a checked state dict is, and make the buffers, sharing memory if they can."""
         probe = next(iter(state.values())) if state else paddle.empty([1], "uint8")
-        self.backend = backend_for(self._requested_backend, probe, self.weight_format)
-        buffers = self._pack(state)
+        previous, self.backend = self.backend, backend_for(self._requested_backend, probe, self.weight_format)
+        try:
+            buffers = self._pack(state)
+        except BaseException:  # After a move that runs out of memory, the old buffers must still be usable.
+            self.backend = previous
+            raise
         self._buffers.clear()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
