@@ -12,6 +12,7 @@ from paddle.device.cuda.graphs import CUDAGraph
 from paddle_moe import extension
 
 Call = Callable[[], Any]
+COLD_BYTES = 200e6  # between two reads of a weight, so that it has left L2
 
 
 @contextlib.contextmanager

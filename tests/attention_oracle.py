@@ -1,12 +1,11 @@
 """Attention, RoPE and paged caches in NumPy, and the tolerance that the attention tests share."""
 
-import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from op_checks import NUMPY_TYPES
 
 FP8 = "float8_e4m3fn"
-NUMPY_TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, FP8: ml_dtypes.float8_e4m3fn}
 
 # On Hopper "auto" is "sm90", so the two GPU entries reach both prefill kernels.
 BACKENDS = pytest.mark.parametrize(

@@ -109,12 +109,6 @@ def assert_matches(actual, expected, exact=None):
         assert relative_error(actual, exact) <= 1.02 * relative_error(expected, exact)
 
 
-def assert_same_bits(first, second):
-    assert first.dtype == second.dtype and first.shape == second.shape
-    # Cloned, since a view with another element size starts at the wrong byte of a slice.
-    np.testing.assert_array_equal(*(values.cpu().clone().view("uint8").numpy() for values in (first, second)))
-
-
 def assert_routes_alike(layer, reference, x, device):
     """Returns which tokens chose the same experts; the others must have had a near tie."""
     ids, weights = (value.cpu().numpy() for value in layer.route(x.to(device)))

@@ -1,4 +1,4 @@
-"""What the tests of the quant, routing and permute operators share."""
+"""Exact conversions between NumPy and Paddle, and the checks that the operators' tests share."""
 
 import ml_dtypes
 import numpy as np

@@ -10,7 +10,8 @@ import pytest
 import safetensors.paddle
 import torch
 from checkpoint_cases import FAMILIES, WHOLE_BLOCKS, edit_config, make_model, read_tensors, run_tool, write_tensors
-from moe_cases import array, assert_matches, assert_same_bits, relative_error, tokens
+from moe_cases import array, assert_matches, relative_error, tokens
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.cli import main

@@ -23,7 +23,8 @@ from checkpoint_cases import (
     run_tool,
     write_tensors,
 )
-from moe_cases import array, assert_same_bits, relative_error, tensor, tokens
+from moe_cases import array, relative_error, tensor, tokens
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, checkpoints, extension
 from paddle_moe.formats import FORMATS

@@ -7,7 +7,8 @@ import paddle
 import pytest
 import torch
 from checkpoint_cases import make_model, read_tensors, run_tool
-from moe_cases import QWEN, assert_same_bits, float_weights, make_layer, tokens
+from moe_cases import QWEN, float_weights, make_layer, tokens
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, convert
 

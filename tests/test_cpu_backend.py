@@ -13,7 +13,6 @@ from moe_cases import (
     array,
     assert_matches,
     assert_routes_alike,
-    assert_same_bits,
     float_weights,
     make_layer,
     random_routing,
@@ -22,6 +21,7 @@ from moe_cases import (
     tensor,
     tokens,
 )
+from op_checks import assert_same_bits
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, ops
 from paddle_moe.backends import cpu

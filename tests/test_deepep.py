@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from moe_cases import array, assert_matches, assert_same_bits, own_backend, random_routing, tensor, tokens
+from moe_cases import array, assert_matches, own_backend, random_routing, tensor, tokens
+from op_checks import assert_same_bits
 from parallel_cases import SCARCE, constructor_arguments, whole_layer
 from played_ranks import played_groups
 

@@ -6,7 +6,8 @@ import itertools
 
 import paddle
 import pytest
-from moe_cases import assert_same_bits, float_weights, make_layer, tensor, tokens
+from moe_cases import float_weights, make_layer, tensor, tokens
+from op_checks import assert_same_bits
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, timing

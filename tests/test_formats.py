@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from moe_cases import array, assert_same_bits, relative_error, tensor, uneven_normal
+from moe_cases import array, relative_error, tensor, uneven_normal
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, MoEConfig
 from paddle_moe.formats import FORMATS

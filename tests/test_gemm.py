@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from moe_cases import array, assert_same_bits, relative_error, tensor
+from moe_cases import array, relative_error, tensor
+from op_checks import assert_same_bits
 
 from paddle_moe import FP8Linear, backends, ops, timing
 from paddle_moe.ops import deep_gemm

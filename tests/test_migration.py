@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 import pytest
 from doc_examples import run_examples
-from moe_cases import DEEPSEEK, ERNIE, QWEN, array, assert_matches, assert_same_bits, float_weights, tensor, tokens
-from op_checks import to_numpy, to_paddle
+from moe_cases import DEEPSEEK, ERNIE, QWEN, array, assert_matches, float_weights, tensor, tokens
+from op_checks import assert_same_bits, to_numpy, to_paddle
 
 from paddle_moe import FusedMoE, ops
 from paddle_moe.ops import deep_gemm

@@ -16,7 +16,6 @@ from moe_cases import (
     assert_forward_matches,
     assert_matches,
     assert_routes_alike,
-    assert_same_bits,
     float_weights,
     make_layer,
     own_backend,
@@ -26,6 +25,7 @@ from moe_cases import (
     tensor,
     tokens,
 )
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, MoEConfig, timing
 

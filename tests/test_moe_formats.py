@@ -12,7 +12,6 @@ from moe_cases import (
     array,
     assert_forward_matches,
     assert_matches,
-    assert_same_bits,
     float_weights,
     make_layer,
     own_backend,
@@ -21,6 +20,7 @@ from moe_cases import (
     tensor,
     tokens,
 )
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.formats import FORMATS

@@ -13,13 +13,13 @@ from moe_cases import (
     RAGGED,
     array,
     assert_matches,
-    assert_same_bits,
     float_weights,
     make_layer,
     random_routing,
     shared_layer,
     tokens,
 )
+from op_checks import assert_same_bits
 
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.backends import BACKENDS

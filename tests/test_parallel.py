@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 import pytest
 from conftest import DEFAULT_DEVICE
-from moe_cases import array, assert_same_bits, float_weights, random_routing, tokens
+from moe_cases import array, float_weights, random_routing, tokens
+from op_checks import assert_same_bits
 from parallel_cases import SCARCE, UNEVEN, assert_agrees, batch, constructor_arguments, skewed_routing, whole_layer
 from played_ranks import play, play_well, played_groups
 from safetensors.numpy import save_file

@@ -12,8 +12,8 @@ import test_gemm
 import test_moe_formats
 import test_nvfp4_ops
 import test_parallel
-from moe_cases import array, assert_forward_matches, assert_same_bits, relative_error, tensor, tokens
-from op_checks import poison_free_memory, replayed, to_numpy, to_paddle
+from moe_cases import array, assert_forward_matches, relative_error, tensor, tokens
+from op_checks import assert_same_bits, poison_free_memory, replayed, to_numpy, to_paddle
 from sm100_stand_in import standing_in
 from test_moe_formats import SMALL
 from test_nvfp4_ops import GLOBAL_SCALES, draw_ids, normal, prepare, quantize_weights

@@ -14,7 +14,6 @@ from paddle_moe.checkpoints.files import CheckpointFiles
 from paddle_moe.checks import check_int
 from paddle_moe.commands.info import describe_device
 
-COLD_BYTES = 200e6  # between two reads of a weight, so that it has left L2
 MOST_CALLS = 16
 
 
@@ -63,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         inputs = [_normal([tokens, config.hidden_size], seed) for seed in range(MOST_CALLS if tokens <= 512 else 1)]
         touched = np.mean([len(np.unique(layers[0].route(x)[0].numpy())) for x in inputs])
         work = roofline.layer_work(config, tokens, float(touched), whole=True)
-        while len(layers) < min(COLD_BYTES / work.bytes, len(inputs)):
+        while len(layers) < min(timing.COLD_BYTES / work.bytes, len(inputs)):
             layers.append(_random_layer(config))
         calls = [functools.partial(layers[index % len(layers)].forward, x) for index, x in enumerate(inputs)]
         with timing.captured(calls) as (graph, _):

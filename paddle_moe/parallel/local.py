@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_moe.backends import BACKENDS
-from paddle_moe.backends.kernels import swiglu_cap
+from paddle_moe.backends.kernels import KernelBackend, swiglu_cap
 from paddle_moe.dispatch import call_kernel, call_reference
 from paddle_moe.formats import Experts, Fp8Format, WeightFormat
 from paddle_moe.parallel.shard import Shard
@@ -28,9 +28,13 @@ class LocalExperts(NamedTuple):
         """Whether tokens may come quantised."""
         return isinstance(self.weight_format, Fp8Format)
 
+    @property
+    def _on_gpu_kernels(self) -> bool:
+        return isinstance(BACKENDS[self.backend], KernelBackend)
+
     def run(self, name: str, *args: Any) -> Any:
         """Kernel `name` or its reference."""
-        if self.backend in ("reference", "cpu"):
+        if not self._on_gpu_kernels:
             return call_reference(getattr(reference, name), *args)
         return call_kernel(name, *args)
 
@@ -64,7 +68,7 @@ class LocalExperts(NamedTuple):
 
     def _run_on_fp8(self, name: str, inputs: tuple[Any, ...], expected_rows: int) -> paddle.Tensor:
         config = self.shard.routed_config
-        if self.backend in ("reference", "cpu"):
+        if not self._on_gpu_kernels:
             on_rounded = BACKENDS[self.backend].experts_on_rounded
             return self.run(name, *inputs, self.routed, config, self.weight_format, on_rounded)
         options = swiglu_cap(config), expected_rows, BACKENDS[self.backend].number

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
 from paddle_moe.ops import deep_gemm
+from paddle_moe.timing import COLD_BYTES
 
 SHAPES = [(4096, 7168), (7168, 2048)]  # columns and depth: gate and up, then down
 GROUPS_AND_ROWS = {
@@ -17,7 +18,6 @@ GROUPS_AND_ROWS = {
     "masked": [(1, 1024), (4, 256), (32, 32)],
 }
 MASKED_CAPACITY = 4096
-COLD_BYTES = 200e6
 
 
 def draw_operand(*shape: int, block_rows: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig, extension, roofline
 from paddle_moe.formats import FORMATS
+from paddle_moe.timing import COLD_BYTES
 
 MODELS = {
     "ERNIE-4.5-21B-A3B": MoEConfig(2560, 1536, 64, 6, shared_intermediate_size=3072),
@@ -46,7 +47,6 @@ H100_BF16 = H100._replace(flops_per_us=783e6)
 WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16}
 E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP4_MULTIPLIERS = 6 / 2688, 16 / 2688  # the range of the tokens and of the SwiGLU's output
-COLD_BYTES = 200e6
 SAMPLED_ROWS = 64
 
 

@@ -17,6 +17,7 @@ from paddle_moe.backends import backend_for
 from paddle_moe.formats import FORMATS
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.shard import Shard
+from paddle_moe.timing import COLD_BYTES
 
 DEEPSEEK = MoEConfig(7168, 2048, 256, 8, "sigmoid", True, 8, 4, 2.5, 2048)
 HIDDEN, WIDTH = DEEPSEEK.hidden_size, DEEPSEEK.intermediate_size
@@ -51,7 +52,7 @@ def _floor_us(experts: int, pairs: int, moved_bytes: int) -> float:
 
 def _low_latency(experts: int, rows: int) -> Row:
     """Timed like DeepGEMM's pipeline: layers take turns, which keeps their weights out of L2."""
-    layers = _local_layers(experts, math.ceil(moe.COLD_BYTES / (3 * experts * HIDDEN * WIDTH)) + 1)
+    layers = _local_layers(experts, math.ceil(COLD_BYTES / (3 * experts * HIDDEN * WIDTH)) + 1)
     x = torch.randn(experts, CAPACITY, HIDDEN, device="cuda", dtype=torch.bfloat16)
     codes, scales = _quantize(x)
     recv_x = codes, to_paddle(scales.mT).transpose([0, 2, 1])

@@ -15,6 +15,7 @@ from peers import Weights
 from benchmarks import gemm, moe
 from benchmarks.harness import Case, Row, as_torch
 from paddle_moe import FusedMoE, MoEConfig, timing
+from paddle_moe.timing import COLD_BYTES
 
 ONE_RANK = MoEConfig(7168, 2048, 32, 8)  # an eighth of DeepSeek-V3's experts
 LOW_LATENCY_CAPACITY = 1024
@@ -95,7 +96,7 @@ def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: 
     counts = indices.new_full([groups], rows)
     layout = {"dense": [], "contiguous": [indices], "masked": [counts, rows]}[kind]
     calls = []
-    for _ in range(max(math.ceil(gemm.COLD_BYTES / weights[0].numel()), 2)):
+    for _ in range(max(math.ceil(COLD_BYTES / weights[0].numel()), 2)):
         b = [(tensor[0] if kind == "dense" else tensor).clone() for tensor in weights]
         calls.append(functools.partial(getattr(deepgemm, f"{kind}_gemm"), a, b, out, *layout))
     last = (-1, slice(rows - min(rows, 64), rows)) if kind == "masked" else slice(-min(rows, 64), None)
