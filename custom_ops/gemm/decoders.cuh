@@ -193,11 +193,16 @@ struct Nvfp4Decoder {
     for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = Scale(Place(share.words[0][i / 4], i % 4), scales, i % 2);
   }
 
-  // A block of the plain layout, over kGain.
+  // A block of the plain layout, over kGain. A pair holds values i and i + 4, so the other operand must come this way
+  // too.
   static __device__ __forceinline__ Halves<16> DecodePlain(const Plain& row, uint32_t scale) {
     Halves<16> values;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values.pairs[i] = Scale(PlacePlain(row, i), Scales(scale), 0);
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t word = row.words[i / 4] >> i / 2 % 2 * 8;
+      const uint32_t spread = i % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040;
+      values.pairs[i] = Scale(spread & kPlaces, Scales(scale), 0);
+    }
     return values;
   }
 };
