@@ -6,10 +6,12 @@ import numpy as np
 import paddle
 import probes
 import pytest
-from catalogue import ENTRIES, ORACLE, Dice, everywhere, on_the_cpu, on_the_gpu
-from catalogue.calls import BF16, assert_all_same_bits, assert_within
+from catalogue import ENTRIES, ORACLE, Call, Dice, everywhere, on_the_cpu, on_the_gpu
+from catalogue.calls import BF16, HALF, assert_all_same_bits, assert_within
 from catalogue.rubbish import laid_out
 from op_checks import assert_same_bits, to_numpy, to_paddle
+
+from paddle_moe import ops
 
 pytestmark = pytest.mark.cpu_kernels
 # Picks that bring in every optional tensor.
@@ -185,15 +187,39 @@ def repeated(rows, times, device):
     return whole.flatten(0, 1)
 
 
-@pytest.mark.long
-@on_the_gpu(
-    lambda entry: entry.example().by_row and picks("hidden")(entry) and not re.search("mask|fused_", entry.name)
-)
-def test_offsets_past_two_to_the_31(gpu, name):
-    sizes = {"hidden": 7168, "columns": 7168, "intermediate": 128, "experts": 2, "top_k": 1, "shared": 0}
-    call = example(name, tokens=24, groups=8, dtype=BF16, addend=None, **sizes)
+def assert_last_rows_match(call, gpu):
+    """When the rows are repeated until the first tensor has more than 2^31 entries."""
     tensors, (expected, *_) = call.upload(gpu), call.run(gpu)
-    times = (1 << 31) // (24 * 7168) + 2
+    times = (1 << 31) // call.tensors[call.by_row[0]].size + 2
     output = call.launch(gpu, tensors | {key: repeated(tensors[key], times, gpu) for key in call.by_row})[0]
     last = to_numpy(output[-len(expected) :])
     assert_within(last, expected, call.tolerances[0]) if 0 in call.tolerances else assert_same_bits(last, expected)
+
+
+# The masked ops have too few experts to repeat, and the stand-in for sm100 is too slow.
+@pytest.mark.long
+@on_the_gpu(
+    lambda entry: (
+        entry.example().by_row
+        and entry.only_kernels
+        and (picks("hidden")(entry) or picks("head_dim")(entry))
+        and not re.search("mask|sm100", entry.name)
+    )
+)
+def test_offsets_past_two_to_the_31(gpu, name):
+    sizes = {"hidden": 7168, "columns": 7168, "intermediate": 128, "experts": 2, "top_k": 1, "shared": 0}
+    assert_last_rows_match(example(name, tokens=72, keys=72, dtype=BF16, addend=None, **sizes), gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_the_int8_steps_past_two_to_the_31(gpu):
+    def steps(input, logits, **weights):
+        rows, ends, places, scores, ids, _ = ops.moe_expert_dispatch(input, logits, None, None, 1)
+        return ops.moe_expert_reduce(
+            ops.moe_expert_ffn(rows, ends, **{"up_gate_proj_bias": None} | weights), scores, places, ids
+        )
+
+    rows, _, *weights = example("moe_expert_ffn", tokens=72, hidden=7168, intermediate=128, experts=2).tensors.items()
+    tensors = {"input": rows[1], "logits": Dice().logits(72, 2), **dict(weights)}
+    assert_last_rows_match(Call(lambda _: steps, tensors, {0: HALF}, by_row=("input", "logits")), gpu)

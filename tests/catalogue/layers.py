@@ -70,20 +70,22 @@ def _float_weights(dice, config, weight_format):
     return weights
 
 
-def _layers(config, weight_format, **parallel):
-    """From a device to the layer. Only the first device quantises, which a GPU does far sooner."""
+def _layers(config, weight_format, routes=False, **parallel):
+    """From a device to the layer. The oracle takes another's tensors, since a GPU quantises far sooner."""
     made = {}
 
     def on(device):
-        if device not in made:
-            options = {"weight_format": weight_format, **parallel}
-            if made and device is ORACLE:
-                made[device] = FusedMoE(config, **options).to(device)
-                made[device].set_state_dict(next(iter(made.values())).state_dict())
-            else:
-                weights = _float_weights(Dice(), config, weight_format)
-                weights = {name: to_paddle(value, device) for name, value in weights.items()}
-                made[device] = FusedMoE.from_weights(config, **weights, **options)
+        if device in made:
+            return made[device]
+        if made and device is ORACLE:
+            other = next(iter(made.values()))
+            state = {name: tensor.cpu() for name, tensor in other.state_dict().items()}
+            made[device] = FusedMoE(config, weight_format, _state=state, _shard=other.shard)
+        else:
+            weights = _float_weights(Dice(), config, weight_format)
+            unused = {} if routes else {"router": None, "selection_bias": None}
+            weights = {name: to_paddle(value, device) for name, value in weights.items() if name not in unused}
+            made[device] = FusedMoE.from_weights(config, **weights | unused, weight_format=weight_format, **parallel)
         return made[device]
 
     return on
@@ -104,7 +106,7 @@ def _choices(dice, tokens, config):
 @entry("FusedMoE", weight_format=FORMATS, backend=GPU_BACKENDS)
 def _forward(dice, weight_format):
     config = _config(dice)
-    layers = _layers(config, weight_format)
+    layers = _layers(config, weight_format, routes=True)
 
     def bind(device):
         layer = layers(device)
@@ -115,7 +117,7 @@ def _forward(dice, weight_format):
 
 @entry("FusedMoE.experts", weight_format=FORMATS, backend=GPU_BACKENDS)
 def _experts(dice, weight_format):
-    config = _config(dice)
+    config = _config(dice, shared=[0])
     layers, x = _layers(config, weight_format), _tokens(dice, config)
     tensors = dict(zip(("x", "topk_ids", "topk_weights"), (x, *_choices(dice, len(x), config)), strict=True))
     return Call(lambda device: layers(device).experts, tensors, {0: TOLERANCES[weight_format]}, by_row=tuple(tensors))
@@ -123,8 +125,8 @@ def _experts(dice, weight_format):
 
 @entry("FusedMoE.route", backend=GPU_BACKENDS)
 def _route(dice):
-    config = _config(dice, (16, 144), (FEW, SOME, range(65, 129), MANY, range(400, 1025)), (16,))
-    layers, tensors = _layers(config, "bf16"), {"x": _tokens(dice, config)}
+    config = _config(dice, (16, 144), (FEW, SOME, range(65, 129), MANY, range(400, 1025)), [16], [0])
+    layers, tensors = _layers(config, "bf16", routes=True), {"x": _tokens(dice, config)}
     return Call(lambda device: layers(device).route, tensors, {1: FLOAT32}, by_row=("x",), near_ties=True)
 
 
@@ -142,7 +144,7 @@ def _quantize(dice, weight_format):
 @entry("FusedMoE.parallel", weight_format=["fp8", "int8"], backend=["reference"])
 @entry("FusedMoE.parallel", weight_format=("fp8", "fp8_ue8m0", "int8"), backend=GPU_BACKENDS)
 def _expert_parallel(dice, weight_format):
-    config = _config(dice)
+    config = _config(dice, shared=[0])
     group = group_of_twins(dice.pick("ranks", 2, 3))
     layers, x = _layers(config, weight_format, group=group, parallel="expert"), _tokens(dice, config)
     tensors = dict(zip(("x", "topk_ids", "topk_weights"), (x, *_choices(dice, len(x), config)), strict=True))
@@ -155,7 +157,7 @@ def _expert_parallel(dice, weight_format):
 
 def _received(dice, *leading):
     """A layer, and FP8 rows for it under the names that refusals give them."""
-    config = _config(dice, (128, 256, 640))
+    config = _config(dice, (128, 256, 640), shared=[0])
     layers = _layers(config, dice.pick("weight_format", "fp8", "fp8_ue8m0"))
     shape = [config.num_experts if axis is None else axis for axis in leading]
     codes, scales = fp8_rows(dice, *shape, config.hidden_size, packed=dice.flag("ue8m0"))
