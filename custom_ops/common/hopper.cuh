@@ -49,6 +49,13 @@ __device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier, uint32_t
       : "memory");
 }
 
+// Meets the cluster's other threads. `cute::cluster_sync` also orders memory, with a fence across the whole GPU;
+// barriers need only `fence_barrier_init` before this.
+__device__ __forceinline__ void MeetCluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
 // The offset of a row's 16-byte chunk in a tile of 128-byte rows, as TMA's and WGMMA's 128-byte swizzle place it.
 __device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
 

@@ -1,5 +1,6 @@
-// A block takes one tile of 64 rows by a few columns. One warp loads it by TMA, and two warpgroups take the stages in
-// turn. With more rows, two blocks form a cluster, and each loads half of the weights for both.
+// A block takes one tile of 64 rows by a few columns. Some warps take turns to load its stages by TMA, and two
+// warpgroups take turns to multiply them. With more rows, two blocks form a cluster, and each loads half of the weights
+// for both.
 #include "gemm/narrow.h"
 
 #include "common/hopper.cuh"
@@ -9,7 +10,10 @@ namespace paddle_moe {
 namespace {
 
 constexpr int kRows = 64, kWidestTile = kScaleBlock;
-constexpr int kWarpgroups = 2, kSumThreads = kWarpgroups * kWarpgroupThreads, kThreads = kSumThreads + 32;
+constexpr int kWarpgroups = 2, kSumThreads = kWarpgroups * kWarpgroupThreads;
+// A loader serves one warpgroup, which keeps it within a lap of the ring.
+constexpr int kLoaders = 2, kThreads = kSumThreads + 32 * kLoaders;
+static_assert(kLoaders % kWarpgroups == 0);
 constexpr int kMaxStages = 16;
 
 // A stage holds the input, then the weights. With few rows WGMMA reads past the input, into sums that are not stored.
@@ -44,7 +48,7 @@ class NarrowTile {
     }
     cutlass::arch::fence_view_async_shared();
     cutlass::arch::fence_barrier_init();
-    ring_.paired ? cute::cluster_sync() : __syncthreads();
+    ring_.paired ? MeetCluster() : __syncthreads();
     const int warp = WarpIndex();
     if (warp < kSumThreads / 32) {
       float totals[kColumns / 2] = {};
@@ -52,7 +56,7 @@ class NarrowTile {
       Store(warp, totals);
     } else {
       PrefetchSector(WeightScale(min(8 * LaneIndex(), blocks_ - 1)));
-      if (cute::elect_one_sync()) Load();
+      if (cute::elect_one_sync()) Load(warp - kSumThreads / 32);
     }
   }
 
@@ -61,19 +65,19 @@ class NarrowTile {
   static constexpr int kPrefetchedBlocks = 4;
 
   // The next kernel is released at the last load, so that its prefetches keep memory busy while this one finishes.
-  __device__ __forceinline__ void Load() const {
+  __device__ __forceinline__ void Load(int loader) const {
     using Hint = cute::TMA::CacheHintSm90;
     const int own_columns = ring_.paired ? blockIdx.x % 2 * kColumns / 2 : 0, column = first_column_ + own_columns;
     const auto hint = uint64_t(gridDim.x > 2 ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
-    for (int block = 0; block < min(kPrefetchedBlocks, blocks_) && blockIdx.x < 2; ++block)
+    for (int block = loader; block < min(kPrefetchedBlocks, blocks_) && blockIdx.x < 2; block += kLoaders)
       cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&ring_.weights, block * kScaleBlock, column);
     WaitForPreviousKernel();
-    RingCursor cursor;
+    RingCursor cursor{loader};
 #pragma unroll 1
-    for (int block = 0; block < blocks_; ++block, cursor.Advance(ring_.stages)) {
+    for (int block = loader; block < blocks_; block += kLoaders) {
       const int stage = cursor.stage;
-      uint8_t *const input = shared_ + stage * ring_.stage_bytes, *const weights = input + ring_.input_bytes +
-                                                                                   own_columns * kScaleBlock;
+      uint8_t* const input = shared_ + stage * ring_.stage_bytes;
+      uint8_t* const weights = input + ring_.input_bytes + own_columns * kScaleBlock;
       auto* const arrived = reinterpret_cast<uint64_t*>(&control_.full[stage]);
       const int depth = block * kScaleBlock;
       if (block >= ring_.stages) control_.empty[stage].wait(cursor.phase ^ 1);
@@ -84,6 +88,7 @@ class NarrowTile {
         cute::SM90_TMA_LOAD_2D::copy(&ring_.weights, arrived, hint, weights, depth, column);
       }
       cute::SM90_TMA_LOAD_2D::copy(&ring_.input, arrived, uint64_t(Hint::EVICT_NORMAL), input, depth, first_row_);
+      if ((cursor.stage += kLoaders) >= ring_.stages) cursor = {cursor.stage - ring_.stages, cursor.phase ^ 1};
     }
     ReleaseNextKernel();
   }
@@ -156,31 +161,41 @@ class NarrowTile {
 
   // Adds the warpgroups' totals through the memory of the stages.
   __device__ __forceinline__ void Store(int warp, const float (&totals)[kColumns / 2]) const {
-    constexpr int kPairs = kColumns / 2;
-    auto& sums =
-        *reinterpret_cast<float2(*)[kWarpgroups][kRows][kPairs + 4]>(shared_);  // padded against bank conflicts
+    constexpr int kQuads = kColumns / 4;
+    using Sums = float[kWarpgroups][kRows][kColumns + 8];  // padded against bank conflicts
+    Sums& sums = *reinterpret_cast<Sums*>(shared_);
     const PlainOutput& output = problem_.output;
     cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 2)
-      sums[warp / 4][warp % 4 * 16 + LaneIndex() / 4 + i / 2 % 2 * 8][i / 4 * 4 + LaneIndex() % 4] = {totals[i],
-                                                                                                      totals[i + 1]};
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      const int row = warp % 4 * 16 + LaneIndex() / 4 + i / 2 % 2 * 8, offset = i / 4 * 8 + LaneIndex() % 4 * 2;
+      reinterpret_cast<float2&>(sums[warp / 4][row][offset]) = {totals[i], totals[i + 1]};
+    }
     cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
-    const int pair = threadIdx.x % kPairs, column = first_column_ + 2 * pair;
+    const int offset = threadIdx.x % kQuads * 4, column = first_column_ + offset;
     const int rows = column < output.columns ? min(problem_.rows.num_rows - first_row_, kRows) : 0;
     const auto store_rows = [&](FloatType type, bool adds) {
 #pragma unroll
-      for (int first = 0; first < kRows; first += kSumThreads / kPairs) {
-        const int row = first + threadIdx.x / kPairs;
-        const float2 even = sums[0][row][pair], odd = sums[1][row][pair];
+      for (int first = 0; first < kRows; first += kSumThreads / kQuads) {
+        const int row = first + threadIdx.x / kQuads;
+        const float4 even = reinterpret_cast<float4&>(sums[0][row][offset]),
+                     odd = reinterpret_cast<float4&>(sums[1][row][offset]);
         if (row >= rows) continue;
-        float2 sum{even.x + odd.x, even.y + odd.y};
-        if (adds) {
-          const float2 term =
-              LoadPair(output.addend, (first_row_ + row) * output.addend_row_stride + column, output.addend_type);
-          sum = {sum.x + term.x, sum.y + term.y};
+        float2 pairs[2] = {{even.x + odd.x, even.y + odd.y}, {even.z + odd.z, even.w + odd.w}};
+#pragma unroll
+        for (int i = 0; i < 2 && adds; ++i) {
+          const float2 term = LoadPair(output.addend, (first_row_ + row) * output.addend_row_stride + column + 2 * i,
+                                       output.addend_type);
+          pairs[i] = {pairs[i].x + term.x, pairs[i].y + term.y};
         }
-        StorePair(output.values, (first_row_ + row) * output.row_stride + column, type, sum);
+        const int64_t index = (first_row_ + row) * output.row_stride + column;
+        if (type == FloatType::kBf16) {
+          static_cast<uint2*>(output.values)[index >> 2] = {PackPair<Bf16>(pairs[0].x, pairs[0].y),
+                                                            PackPair<Bf16>(pairs[1].x, pairs[1].y)};
+        } else {
+          StorePair(output.values, index, type, pairs[0]);
+          StorePair(output.values, index + 2, type, pairs[1]);
+        }
       }
     };
     // The usual case has no branches between its stores.

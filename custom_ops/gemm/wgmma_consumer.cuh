@@ -28,7 +28,7 @@ class Consumer {
       }
     }
     cute::tma_store_wait<0>();
-    if (kPaired) cute::cluster_sync();  // The other block may still arrive on this one's barriers.
+    if (kPaired) MeetCluster();  // The other block may still arrive on this one's barriers.
   }
 
  private:

@@ -28,11 +28,14 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
   if (threadIdx.x == 0) {
     control.wanted.init(1);
     if (problem.gated.column_tiles > 0) cute::prefetch_tma_descriptor(&maps.weights[0][0]);
-    if (problem.plain.column_tiles > 0) cute::prefetch_tma_descriptor(&maps.weights[1][0]);
+    if (problem.plain.column_tiles > 0) {
+      for (const auto* map : {&maps.weights[1][0], &maps.plain_input, &maps.plain_output})
+        cute::prefetch_tma_descriptor(map);
+    }
   }
   cutlass::arch::fence_view_async_shared();
   cutlass::arch::fence_barrier_init();
-  problem.config.paired() ? cute::cluster_sync() : __syncthreads();
+  problem.config.paired() ? MeetCluster() : __syncthreads();
   if (threadIdx.x == 0) PrefetchTogether(problem.likely_weights);
   WaitForPreviousKernel();
   ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
