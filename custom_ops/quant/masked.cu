@@ -1,8 +1,8 @@
 // Work on live rows only: one wave of blocks deals the live tiles among itself, so the capacity costs nothing.
 //
-// A tile is one chunk of 8 rows, whose column-major scales fill whole 32-byte sectors; writing part of a sector makes
-// L2 fetch the rest. A block lists its next tiles in shared memory, its warps take their rows as they come free, and
-// at the end it stores the tiles' scales. A light load, of at most one chunk a warp, is quicker in tiles of one row.
+// A tile is one chunk of a few rows, whose column-major scales are stored together. A block lists its next tiles in
+// shared memory, its warps take their rows as they come free, and at the end it stores the tiles' scales. A light load,
+// of at most one chunk a warp, is quicker in tiles of one row.
 #include <algorithm>
 
 #include "common/launch.cuh"
@@ -14,8 +14,12 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
-constexpr int kTileRows = 8;
-constexpr int kListedTiles = 128;
+constexpr int kListedRows = 1024;
+
+// The scales of 8 rows fill whole 32-byte sectors; writing part of a sector makes L2 fetch the rest. A source of 2 KB a
+// row gains more from tiles that are dealt more evenly.
+template <typename Source>
+constexpr int kTileRowsOf = 32 * sizeof(Source) >= 2048 ? 4 : 8;
 
 struct alignas(16) Tile {
   int group, first_row, live_rows, first_column;
@@ -34,8 +38,10 @@ __device__ __forceinline__ int LiveRowsOf(const MaskedInput& input, int group) {
 }
 
 // A block's plan, in shared memory. The whole block calls each function.
-template <int kChunkValues>
+template <int kChunkValues, int kTileRows>
 struct Schedule {
+  static constexpr int kListedTiles = kListedRows / kTileRows;
+
   int counts[kMaxRowGroups];
   int row_ends[kMaxRowGroups], band_ends[kMaxRowGroups];  // running sums of rows, and of bands of kTileRows rows
   Tile tiles[kListedTiles];
@@ -86,7 +92,7 @@ struct ValueSink {
   __device__ void StoreAlone(const MaskedInput& input, const Position& at, const Values& values, const Tile&) const {
     Store(input, at, values);
   }
-  __device__ void FinishTile(const MaskedInput&, const Tile&, int) const {}
+  __device__ void FinishTile(const MaskedInput&, const Tile&, int, int) const {}
 };
 
 template <typename T, bool kUe8m0>
@@ -97,7 +103,7 @@ struct QuantSink {
   QuantOutputs outputs;
 
   static __device__ Scale* KeptScales(int slot) {
-    __shared__ alignas(16) Scale scales[kListedTiles * kTileRows][kBlocks];
+    __shared__ alignas(16) Scale scales[kListedRows][kBlocks];
     return scales[slot];
   }
 
@@ -121,10 +127,10 @@ struct QuantSink {
     StoreScale<kUe8m0>(word, at.column, input.width, StoreCodes(input, at, values));
   }
 
-  __device__ void FinishTile(const MaskedInput& input, const Tile& tile, int first_slot) const {
-    const int row = LaneIndex() % kTileRows, word = LaneIndex() / kTileRows;
+  __device__ void FinishTile(const MaskedInput& input, const Tile& tile, int tile_rows, int first_slot) const {
+    const int row = LaneIndex() % tile_rows, word = LaneIndex() / tile_rows;
     const int column = tile.first_column + word * kScaleBlock;
-    if ((kUe8m0 && word > 0) || column >= input.width || tile.first_row + row >= input.capacity) return;
+    if (word >= (kUe8m0 ? 1 : kBlocks) || column >= input.width || tile.first_row + row >= input.capacity) return;
     *ScaleWord<kUe8m0>(outputs, tile.group, tile.first_row + row, column) =
         row < tile.live_rows ? reinterpret_cast<const uint32_t*>(KeptScales(first_slot + row))[word] : 0;
   }
@@ -133,7 +139,8 @@ struct QuantSink {
 template <typename Source, typename Sink>
 __global__ void __launch_bounds__(kThreads, 2)
     MaskedKernel(const MaskedInput input, const Sink sink, unsigned first_blocks) {
-  __shared__ Schedule<32 * Source::kCount> schedule;
+  constexpr int kTileRows = kTileRowsOf<Source>, kListedTiles = kListedRows / kTileRows;
+  __shared__ Schedule<32 * Source::kCount, kTileRows> schedule;
   const int warp = threadIdx.x / 32;
   int listed;
   Position next;  // with a negative slot once no row is left
@@ -191,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
 #pragma unroll 1
-    for (int i = warp; i < listed; i += kWarps) sink.FinishTile(input, schedule.tiles[i], i * kTileRows);
+    for (int i = warp; i < listed; i += kWarps) sink.FinishTile(input, schedule.tiles[i], kTileRows, i * kTileRows);
     if (listed < kListedTiles) return;
     __syncthreads();
     listed = schedule.List(input, done, false, first_blocks);
