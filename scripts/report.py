@@ -9,11 +9,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import parallel_costs
+
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "docs/benchmarks"
-PAGES = [ROOT / "README.md", RESULTS / "README.md"]
+PAGES = [ROOT / "README.md", RESULTS / "README.md", ROOT / "docs/parallelism.md"]
 # <!-- KIND ARGUMENT --> ... <!-- end -->
-SECTION = re.compile(r"(<!-- (grid|list|summary) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+SECTION = re.compile(r"(<!-- (grid|list|summary|cost) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Rows = dict[str, dict[str, Any]]
 
@@ -94,6 +96,11 @@ def summary(prefixes: str) -> str:
     return table(["family", "cases", "geometric mean", "worst"], rows)
 
 
+def cost(mode: str) -> str:
+    header, *rows = parallel_costs.TABLES[mode](lambda name: OURS[name]["us"])
+    return table(header, rows)
+
+
 def plot() -> None:
     import matplotlib.pyplot as plt
 
@@ -112,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    writers = {"grid": grid, "list": listing, "summary": summary}
+    writers = {"grid": grid, "list": listing, "summary": summary, "cost": cost}
     for page in PAGES:
         text = SECTION.sub(lambda match: match[1] + writers[match[2]](match[3]) + match[4], page.read_text())
         if not check:
