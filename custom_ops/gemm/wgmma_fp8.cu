@@ -71,7 +71,7 @@ void LaunchWgmmaFp8(const WgmmaProblem& problem, cudaStream_t stream) {
     const PlainOutput& output = problem.plain_output;
     maps.plain_input =
         MakeTensorMap(plain.input.codes, CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                      {{plain.input.depth, 1, kScaleBlock}, {output.rows, plain.input.depth, kRowBoxRows}});
+                      {{plain.input.depth, 1, kScaleBlock}, {output.rows, plain.input.depth, problem.box_rows()}});
     maps.plain_output = MakeTensorMap(output.values, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                       {{output.columns, 2, 64}, {output.rows, 2 * output.row_stride, kWarpRows}});
   }

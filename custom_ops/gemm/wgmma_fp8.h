@@ -89,6 +89,11 @@ struct WgmmaProblem {
   ByteRange likely_weights;  // prefetched while the tiles are being listed
   // A plain product alone may give its dense or masked rows here, in place of `tiles` and `next_item`.
   RowGroups unlisted;
+
+  // Of the plain product's input. Short boxes spare short tiles some loads, and dense rows have few of those.
+  __host__ __device__ int box_rows() const {
+    return !next_item && unlisted.layout == RowLayout::kDense ? config.block_rows() : 32;
+  }
 };
 
 void LaunchWgmmaFp8(const WgmmaProblem& problem, cudaStream_t stream);

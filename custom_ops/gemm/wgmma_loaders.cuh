@@ -144,7 +144,8 @@ class RowLoader {
 
   __device__ __forceinline__ void LoadConsecutive(const WorkItem& item) {
     const Fp8Rows& input = problem_.plain.input;
-    const int first_row = Uniform(item.first_row), boxes = CeilDiv(uint32_t(Uniform(item.num_rows)), kRowBoxRows);
+    const int first_row = Uniform(item.first_row), box_rows = problem_.box_rows();
+    const int loaded_rows = (Uniform(item.num_rows) + box_rows - 1) & -box_rows;
     const float* const scales[2] = {ScalesOf(input, item, first_row + Clamped(item, thread_)),
                                     ScalesOf(input, item, first_row + Clamped(item, thread_ + kRowLoaderThreads))};
     if (const int awaited = Uniform(item.awaited)) {
@@ -160,13 +161,13 @@ class RowLoader {
     ForStages(item, [&](uint8_t* stage, int block) {
       Barrier& full = control_.full[ring_.stage];
       if (first_warp && cute::elect_one_sync()) {
-        full.expect_transaction(boxes * kRowBoxRows * kScaleBlock + scale_bytes);
+        full.expect_transaction(loaded_rows * kScaleBlock + scale_bytes);
         if (scale_bytes > 0) {
           cute::SM90_BULK_COPY_G2S::copy(first_scale + input.ScaleOffset(block), reinterpret_cast<uint64_t*>(&full),
                                          control_.scales[ring_.stage].rows, scale_bytes);
         }
 #pragma unroll 1
-        for (int row = 0; row < boxes * kRowBoxRows; row += kRowBoxRows) {
+        for (int row = 0; row < loaded_rows; row += box_rows) {
           cute::SM90_TMA_LOAD_2D::copy(&maps_.plain_input, reinterpret_cast<uint64_t*>(&full),
                                        static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                        stage + kWeightBytes + row * kScaleBlock, block * kScaleBlock, first_row + row);

@@ -12,7 +12,6 @@ constexpr int kRowLoaderThreads = 64;
 constexpr int kWgmmaThreads = 3 * kWarpgroupThreads;
 constexpr int kWarpgroupRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kRowBoxRows = 32;
 constexpr int kMaxStages = 4;
 constexpr int kQueueSlots = 4;
 constexpr int kClaimSlots = 8;  // The stages keep a pair's blocks closer together than this.

@@ -17,6 +17,7 @@ GROUPS_AND_ROWS = {
     "contiguous": [(4, 8192), (8, 4096), (32, 256)],
     "masked": [(1, 1024), (4, 256), (32, 32)],
 }
+FEW_COLUMNS = [(1, 512, 7168), (64, 512, 7168)]  # rows, columns and depth: about the size of its KV projection
 MASKED_CAPACITY = 4096
 
 
@@ -69,3 +70,5 @@ def cases() -> Iterator[Case]:
                     f"gemm/{kind}/{groups}x{rows}x{columns}x{depth}",
                     functools.partial(_run, kind, groups, rows, columns, depth),
                 )
+    for shape in FEW_COLUMNS:
+        yield Case("gemm/dense/1x{}x{}x{}".format(*shape), functools.partial(_run, "dense", 1, *shape))
