@@ -21,7 +21,7 @@ class _NoBackward(paddle.autograd.PyLayer):
     def forward(context: Any, compute: Callable[[], Any], *tracked: Tensor) -> Any:
         outputs = compute()
         # An op that only fills its caller's tensor returns nothing, which PyLayer refuses.
-        return outputs if isinstance(outputs, Tensor) or outputs else tracked[0].detach()
+        return outputs if isinstance(outputs, Tensor) or outputs else paddle.empty([0])
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:

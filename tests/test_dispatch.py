@@ -35,3 +35,10 @@ def test_a_remembered_check_keeps_refusing(kernels, device):
         if device != "cpu":
             with pytest.raises(ValueError, match="is on"):
                 check(x.cpu(), x)
+
+
+@pytest.mark.parametrize("nothing", [None, []])
+def test_an_op_without_outputs_takes_inputs_that_need_gradients(nothing):
+    x, seen = paddle.to_tensor([1.0], stop_gradient=False), []
+    dispatch.without_backward(lambda given: seen.append(given) or nothing, x)
+    assert seen == [x]
