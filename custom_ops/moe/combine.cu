@@ -84,9 +84,10 @@ void LaunchCombine(const ExpertsParams& experts, const PlainOutput& rows, const 
                              experts.output_type};
   const int64_t units = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kWarpColumns);
   // Blocks start early, on the first SMs that the products leave. Unused shared memory keeps each SM to its share.
+  // The 1 KB that CUDA adds to each block is what leaves no room for one more.
   const DeviceInfo& device = CurrentDevice();
   const unsigned blocks = CeilDiv(units, kThreads / 32), share = CeilDiv(blocks, device.num_sms);
-  const int shared_bytes = share < kBlocksPerSm ? device.max_shared_bytes / (share + 1) + 1024 : 0;
+  const int shared_bytes = share < kBlocksPerSm ? device.max_shared_bytes / (share + 1) : 0;
   Launch<CombineKernel>({blocks, kThreads, shared_bytes}, stream, params);
 }
 
