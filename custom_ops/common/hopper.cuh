@@ -56,6 +56,11 @@ __device__ __forceinline__ void MeetCluster() {
   cute::cluster_wait();
 }
 
+// Arrives once this thread's earlier cp.async copies have.
+__device__ __forceinline__ void ArriveAfterCopies(Barrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
+}
+
 // The offset of a row's 16-byte chunk in a tile of 128-byte rows, as TMA's and WGMMA's 128-byte swizzle place it.
 __device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
 

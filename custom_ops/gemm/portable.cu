@@ -27,7 +27,7 @@ class Fp8Inputs {
   }
 
   __device__ Raw Load(int step) const {
-    Raw raw = {{}, scales_[(step >> (rows_.packed_scales ? 3 : 1)) * rows_.scale_block_stride]};
+    Raw raw = {{}, scales_[rows_.ScaleOffset(step >> 1)]};
     if (4 * step < blocks_) raw.codes = codes_[4 * step];
     return raw;
   }

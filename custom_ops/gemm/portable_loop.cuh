@@ -235,15 +235,13 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
   const uint32_t num_items = problem.tiles.counters->num_tiles * per_tile;
   int parity = 0;
   for (uint32_t item = blockIdx.x; item < num_items; item += gridDim.x) {
-    // The tiles of a run go column by column.
     const TileRun run = problem.tiles.runs[item / per_tile];
-    const uint32_t run_parts = parts * CeilDiv(uint32_t(run.num_rows), problem.tile_rows),
-                   within = item - run.first_tile * per_tile;
-    const int skipped = within % run_parts * kPortableTileRows, first_row = run.first_row + skipped;
+    const RunPlace in_run = PlaceInRun(run, parts * CeilDiv(uint32_t(run.num_rows), problem.tile_rows), item, per_tile);
+    const int skipped = in_run.row_tile * kPortableTileRows, first_row = run.first_row + skipped;
     const int num_rows = min(run.num_rows - skipped, kPortableTileRows);
     if (num_rows <= 0) continue;
 
-    const LanePlace place{run.group, int(within / run_parts) * kPortableDuos + 2 * own_row, quarter, problem.gated};
+    const LanePlace place{run.group, in_run.column_tile * kPortableDuos + 2 * own_row, quarter, problem.gated};
     const Weights weights(weight_params, place);
     // The last row stands in for those past the end, whose results nobody stores.
     const Inputs inputs[2] = {{input_params, run.group, first_row + min(own_row, num_rows - 1), quarter},

@@ -8,6 +8,7 @@
 #include "common/fp8.cuh"
 #include "common/hopper.cuh"
 #include "common/mma.cuh"
+#include "common/warp.cuh"
 #include "gemm/decoders.cuh"
 
 namespace paddle_moe {
@@ -162,9 +163,7 @@ class Fp8Batch {
 
   // `buffers` is aligned to 1024 bytes, with room for every warp's.
   __device__ Fp8Batch(uint8_t* buffers, int tile_rows)
-      : warp_(__shfl_sync(kFullWarp, threadIdx.x / 32, 0)),
-        buffer_(buffers + warp_ * kBlocks * kStreamBlockBytes),
-        fetcher_(warp_, tile_rows) {}
+      : warp_(WarpIndex()), buffer_(buffers + warp_ * kBlocks * kStreamBlockBytes), fetcher_(warp_, tile_rows) {}
 
   __device__ int warp() const { return warp_; }
   __device__ void WaitForFirstUnit() const {}  // It has none: a batch arrives as a whole.

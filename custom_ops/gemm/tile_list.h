@@ -71,6 +71,18 @@ __device__ __forceinline__ TileRun RunWithin(const TileRun& whole, int tile, int
           min(whole.num_rows - start * tile_rows, run_tiles * tile_rows)};
 }
 
+struct RunPlace {
+  int row_tile, column_tile;
+};
+
+// Where item `index` lies in a run of `row_tiles`, if each listed tile makes `per_tile` items. They go column by
+// column, so that blocks which run together share weights.
+__device__ __forceinline__ RunPlace PlaceInRun(const TileRun& run, uint32_t row_tiles, uint32_t index,
+                                               uint32_t per_tile) {
+  const uint32_t within = index - run.first_tile * per_tile;
+  return {int(within % row_tiles), int(within / row_tiles)};
+}
+
 // Lists the tiles of one group's rows; `step` threads with consecutive `first` share the work.
 __device__ __forceinline__ void ListTiles(const TileList& list, const TileRun& whole, int tile_rows, int first,
                                           int step) {

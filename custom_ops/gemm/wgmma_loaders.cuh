@@ -11,10 +11,6 @@ constexpr int kStageArrivals = 1 + 2 + kRowLoaderThreads;
 // The next tile is claimed this many blocks before the end of the current one, which covers the claim's latency.
 constexpr int kClaimLead = 4;
 
-__device__ __forceinline__ void ArriveAfterCopies(Barrier& barrier) {
-  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
-}
-
 __device__ __forceinline__ void LoadWeights(const WgmmaProblem& problem, const TensorMaps& maps, uint8_t* shared,
                                             Control& control) {
   using Hint = cute::TMA::CacheHintSm90;

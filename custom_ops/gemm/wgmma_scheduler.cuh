@@ -7,17 +7,16 @@
 
 namespace paddle_moe {
 
-// Tile `index` of a product, which lies in `run`. Those of a run go column by column.
+// Tile `index` of a product, which lies in `run`.
 __device__ __forceinline__ WorkItem PlaceTile(const WgmmaProblem& problem, bool plain, uint32_t index,
                                               const TileRun& run) {
   const Product& product = plain ? problem.plain : problem.gated;
   const int tile_rows = problem.config.tile_rows;
-  const uint32_t run_tiles = CountTiles(run.num_rows, tile_rows),
-                 within = index - run.first_tile * product.column_tiles;
-  const int row_tile = within % run_tiles;
+  const int run_tiles = CountTiles(run.num_rows, tile_rows);
+  const auto [row_tile, column_tile] = PlaceInRun(run, run_tiles, index, product.column_tiles);
   WorkItem item{plain ? ItemKind::kPlain : ItemKind::kGated, WorkItem::kBoth};
   item.blocks = CeilDiv(uint32_t(product.input.depth), kScaleBlock);
-  item.column_tile = within / run_tiles;
+  item.column_tile = column_tile;
   item.first_row = run.first_row + row_tile * tile_rows;
   item.num_rows = min(run.num_rows - row_tile * tile_rows, tile_rows);
   item.group = run.group;

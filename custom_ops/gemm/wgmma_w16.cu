@@ -67,16 +67,16 @@ __device__ __forceinline__ void MultiplyAdd(const uint32_t (&weights)[4], uint64
   AtomOf<2 * sizeof...(kIndices)>::fma(weights[0], weights[1], weights[2], weights[3], rows, sums[kIndices]...);
 }
 
-// Tile `index` of a phase. Those of a run go panel by panel, and share its rows evenly.
+// Tile `index` of a phase. Those of a run share its rows evenly.
 __device__ __forceinline__ Item PlaceItem(const W16Problem& problem, int phase, uint32_t index) {
   const uint32_t panels = problem.phases[phase].product.panels;
   const auto run = BitCast<TileRun>(__ldcg(reinterpret_cast<const int4*>(problem.tiles.runs + index / panels)));
   const uint32_t run_tiles = CeilDiv(uint32_t(run.num_rows), problem.config.tile_rows);
-  const uint32_t within = index - run.first_tile * panels;
-  const int tile = within % run_tiles, rows = RoundUp(CeilDiv(uint32_t(run.num_rows), run_tiles), 8);
+  const auto [tile, panel] = PlaceInRun(run, run_tiles, index, panels);
+  const int rows = RoundUp(CeilDiv(uint32_t(run.num_rows), run_tiles), 8);
   return {phase,
           run.group,
-          int(within / run_tiles),
+          panel,
           run.first_row + tile * rows,
           min(run.num_rows - tile * rows, rows),
           run.first_tile + tile,
@@ -229,7 +229,7 @@ class Warp {
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
 #pragma unroll
         for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 8 * kRowBytes, rows[i] + step * kRowBytes);
-        cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&pipeline_.full[ring_.stage]));
+        ArriveAfterCopies(pipeline_.full[ring_.stage]);
       }
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) rows[i] += 2 * kRowBytes;

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto* const words = reinterpret_cast<const uint32_t*>(input.scales) + source * input.scale_row_stride +
                             at.group * input.scale_group_gap;
   ForOwnShare(CeilDiv(input.depth, kScaleBlock), [&](int block) {
-    const uint32_t word = words[(input.packed_scales ? block / 4 : block) * input.scale_block_stride];
+    const uint32_t word = words[input.ScaleOffset(block)];
     StoreFp8Scale(output, at.scale_row, block, ScaleFromWord(word, input.packed_scales, block));
   });
   if (input.source_rows) CopyCodes(input.codes + source * (input.depth + input.row_gap), output, at.row);

@@ -11,13 +11,11 @@ struct TilePart {
   int part;
 };
 
-// The tiles of a run go part by part, so that blocks that run together share weights.
 template <int kTileRows>
 __device__ __forceinline__ TilePart PlacePart(const TileList& tiles, uint32_t item, uint32_t parts) {
   const TileRun run = tiles.runs[item / parts];
-  const uint32_t run_tiles = CountTiles(run.num_rows, kTileRows), within = item - run.first_tile * parts;
-  const int skipped = within % run_tiles * kTileRows;
-  return {run.group, run.first_row + skipped, min(run.num_rows - skipped, kTileRows), int(within / run_tiles)};
+  const auto [tile, part] = PlaceInRun(run, CountTiles(run.num_rows, kTileRows), item, parts);
+  return {run.group, run.first_row + tile * kTileRows, min(run.num_rows - tile * kTileRows, kTileRows), part};
 }
 
 }  // namespace paddle_moe
