@@ -138,17 +138,17 @@ __device__ __forceinline__ void MultiplyTile(const Weights& weights, const Input
   const int own_row = threadIdx.x / 4, quarter = threadIdx.x % 4;
   typename Weights::Raw raw_weights[kSteps];
   typename Inputs::Raw raw_inputs[kSteps][2];
-  const auto load = [&](int first_step) {
+  const auto load = [&](int first_step, bool of_weights, bool of_inputs) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      raw_weights[step] = weights.Load(first_step + step);
+      if (of_weights) raw_weights[step] = weights.Load(first_step + step);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (32 * i < num_rows) raw_inputs[step][i] = inputs[i].Load(first_step + step);
+        if (of_inputs && 32 * i < num_rows) raw_inputs[step][i] = inputs[i].Load(first_step + step);
       }
     }
   };
-  load(0);
+  load(0, true, true);
 #pragma unroll 1
   for (int first_step = 0; first_step < steps; first_step += kSteps, parity ^= 1) {
     PortableStage<kSteps>& stage = stages[parity];
@@ -163,11 +163,14 @@ __device__ __forceinline__ void MultiplyTile(const Weights& weights, const Input
       if constexpr (Weights::kBlockScaled)
         stage.scales[own_row + 32 * i] = inputs[i].Scale(raw_inputs[0][i], first_step);
     }
+    // The next inputs are requested before the weights are decoded, unless a stage of two steps leaves no registers.
+    const int next = first_step + kSteps < steps ? first_step + kSteps : first_step;
+    load(next, false, kSteps == 1);
     Fragments fragments[kSteps][2];
     float2 weight_scales;
 #pragma unroll
     for (int step = kSteps - 1; step >= 0; --step) weight_scales = weights.Decode(raw_weights[step], fragments[step]);
-    load(first_step + kSteps < steps ? first_step + kSteps : first_step);
+    load(next, true, kSteps > 1);
     __syncthreads();
     MultiplyStage<Weights>(fragments, weight_scales, stage, num_rows, totals);
   }
