@@ -57,6 +57,15 @@ def sample_probs(batch: int, vocab: int, top_p: float, top_k: int = 0, shape: st
     )
 
 
+def sample_jointly(batch: int, vocab: int, top_p: float) -> harness.Row:
+    limit = per_row(batch, top_p)
+    return measure_rotating(
+        lambda: make_logits(batch, vocab, "peaked").softmax(1),
+        lambda probs: ops.rejection_top_p_sampling(probs, limit),
+        lambda probs, ids: check_draws(probs, ids, 0, top_p),
+    )
+
+
 def sample_logits(batch: int, vocab: int, top_p: float, top_k: int = 0) -> harness.Row:
     limits = per_row(batch, 1.0), per_row(batch, top_k, "int64"), per_row(batch, top_p)
     return measure_rotating(

@@ -301,15 +301,19 @@ def attention_work(cached: Sequence[int], new: Sequence[int]) -> tuple[float, fl
     return 4 * (sum(new) * width + (sum(cached) + sum(new)) * kv_width), 4 * scores * width
 
 
-def varlen(lengths: Sequence[int]) -> Row:
+def varlen(op: Callable[..., Any], lengths: Sequence[int]) -> Row:
     q, k, v = (normal(sum(lengths), n, attention.HEAD_DIM) for n in (attention.HEADS, *[attention.KV_HEADS] * 2))
     offsets, longest, last = torch.tensor([0, *lengths]).cumsum(0).int(), max(lengths), slice(-lengths[-1], None)
     return timed(
-        lambda *tensors: ops.flash_attn_varlen_func(*tensors, tensors[-1], longest, longest, causal=True),
+        lambda *tensors: op(*tensors, tensors[-1], longest, longest, causal=True),
         [q, k, v, offsets],
         lambda out: attention.check_query(out[-1], q[-1], k[last], v[last]),
         *attention_work([0] * len(lengths), lengths),
     )
+
+
+def unpadded(*arguments: Any, causal: bool) -> paddle.Tensor:
+    return ops.flash_attn_unpadded(*arguments, scale=attention.HEAD_DIM**-0.5, causal=causal)[0]
 
 
 def paged(cached: Sequence[int], new: Sequence[int]) -> Row:
@@ -349,10 +353,12 @@ def cases() -> Iterator[Case]:
         for tokens in TOKENS:
             yield case(f"{name}/{tokens}", function, tokens)
     for lengths in ([37, 90, 11], [2900, 170, 1300, 45, 5100]):
-        yield case(f"flash_attn_varlen_func/{sum(lengths)}", varlen, lengths)
+        yield case(f"flash_attn_varlen_func/{sum(lengths)}", varlen, ops.flash_attn_varlen_func, lengths)
+        yield case(f"flash_attn_unpadded/{sum(lengths)}", varlen, unpadded, lengths)
     yield case("PagedAttention/3", paged, [2700, 5100, 900], [1] * 3)
     yield case("PagedAttention/3000", paged, [1500, 0, *[700] * 40], [1260, 1700, *[1] * 40])
     samplers: list[tuple[str, Callable[..., Row], int, float]] = [
+        ("rejection_top_p_sampling", sampling.sample_jointly, 4, 0.9),
         ("sample_from_logits", sampling.sample_logits, 2, 0.9),
         ("top_k_renorm_probs", sampling.renormalize, 8, 20),
         ("min_p_sampling", sampling.filter_min_p, 8, 0.1),
