@@ -40,7 +40,8 @@ def for_drawn_dice(name, count, check):
 def test_the_catalogue_has_every_op():
     listed = {name.split("-")[0] for name in ENTRIES}
     aliases = {"fused_swiglu_fp8_quant"}
-    products = {name for name in vars(ops.deep_gemm) if "fp8_gemm_nt" in name}
+    # `to_static` leaves globals such as $resume_1@fp8_gemm_nt in the modules that it traces.
+    products = {name for name in vars(ops.deep_gemm) if "fp8_gemm_nt" in name and name.isidentifier()}
     assert {*ops.__all__, *products} - aliases <= listed
 
 
