@@ -101,7 +101,7 @@ def draw_like_peers(
     config: MoEConfig, tokens: int, call: int, skew: str = "uniform"
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Routing for call number `call`, drawn again until the calls so far touch as many experts as the peers' did."""
-    mean = PEERS_TOUCHED.get((config, tokens))
+    mean = PEERS_TOUCHED.get((config, tokens)) if skew == "uniform" else None
     while True:
         ids, weights = draw_routing(config, tokens, skew)
         if mean is None or len(ids.unique()) == round(mean * (call + 1)) - round(mean * call):
