@@ -1,4 +1,4 @@
-"""Compiles what CI can neither link nor load: `gpu-bindings`, or `other-gpus`, whose sm100 code it then reads."""
+"""Compiles the kernels for the GPUs other than Hopper, and reads sm100's machine code."""
 
 import importlib.metadata
 import os
@@ -41,9 +41,6 @@ def check_sm100(folder: Path) -> None:
             print(f"{name}: {len(found)} {found[0].split()[0]}, no spills")
 
 
-folder = Path("build") / sys.argv[1]
-if sys.argv[1] == "gpu-bindings":
-    build.compile_goal("bindings", folder, ["90a"], gpu_wheel=True)
-else:
-    build.compile_goal("kernels", folder, ["80", "89", build.TCGEN05_TARGET, "120a"], gpu_wheel=False)
-    check_sm100(folder)
+folder = Path("build/other-gpus")
+build.compile_goal("kernels", folder, ["80", "89", build.TCGEN05_TARGET, "120a"])
+check_sm100(folder)

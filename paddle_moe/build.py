@@ -14,9 +14,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-import paddle
 from packaging.requirements import Requirement
 
 from paddle_moe import extension
@@ -24,6 +24,7 @@ from paddle_moe.extension import SOURCES
 from paddle_moe.requirements import installed_gpus
 
 LEAST_CUDA = (12, 6)
+_LEAST = ".".join(map(str, LEAST_CUDA))
 TCGEN05_TARGET = "100a"  # the only one for which custom_ops/tcgen05 is compiled
 BUILD_TOOLS = ("ninja", "nvidia-cutlass==4.2.0.0", "setuptools>=77")  # the `build` extra of pyproject.toml
 
@@ -65,15 +66,17 @@ def _host_compiler() -> str:
     return os.environ.get("CXX", "g++")
 
 
-def _check_compilers(targets: list[str]) -> Path:
-    """Return nvcc."""
-    least = ".".join(map(str, LEAST_CUDA))
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise BuildError(f"nvcc was not found. Install the CUDA toolkit, {least} or later, or set CUDA_HOME to it.")
+def _nvcc() -> Path:
+    if not (nvcc := find_nvcc()):
+        raise BuildError(f"nvcc was not found. Install the CUDA toolkit, {_LEAST} or later, or set CUDA_HOME to it.")
+    return nvcc
+
+
+def _check_compilers(targets: list[str]) -> None:
+    nvcc = _nvcc()
     release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
     if not release or (int(release[1]), int(release[2])) < LEAST_CUDA:
-        raise BuildError(f"{nvcc} is older than CUDA {least}. Set CUDA_HOME to a newer toolkit.")
+        raise BuildError(f"{nvcc} is older than CUDA {_LEAST}. Set CUDA_HOME to a newer toolkit.")
     known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
     if unknown := [target for target in targets if f"sm_{target.rstrip('a')}" not in known]:
         raise BuildError(
@@ -82,7 +85,6 @@ def _check_compilers(targets: list[str]) -> Path:
         )
     if not shutil.which(_host_compiler()):
         raise BuildError(f"{_host_compiler()} was not found. Install g++, or set CXX to a C++17 compiler.")
-    return nvcc
 
 
 def _is_installed(requirement: Requirement) -> bool:
@@ -97,26 +99,48 @@ def _check_build_tools() -> None:
         raise BuildError(f"Build tools are missing. Run `python -m pip install {shlex.join(missing)}`.")
 
 
-def _cuda_home(nvcc: Path) -> Path:
+def _cuda_home() -> Path:
     """Ask nvcc for its toolkit, since it may be a link or a wrapper script."""
+    nvcc = _nvcc()
     plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
     if not (homes := re.findall(r"#\$ TOP=(.*)", plan)):
         raise BuildError(f"{nvcc} does not work. Set CUDA_HOME to a whole toolkit. It says: {plan.strip()}")
     return Path(homes[0]).resolve()
 
 
-def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
+def _paddle_flags() -> Any:
     from paddle.utils.cpp_extension import CUDAExtension
 
-    cuda = _cuda_home(nvcc)
-    with mock.patch.dict(os.environ, CUDA_HOME=str(cuda), PADDLE_CUDA_ARCH_LIST=""):
-        paddle_flags = CUDAExtension(["binding.cc"], extra_compile_args={"cxx": [], "nvcc": []})
+    with mock.patch.dict(os.environ, CUDA_HOME=str(_cuda_home()), PADDLE_CUDA_ARCH_LIST=""):
+        return CUDAExtension(["binding.cc"], extra_compile_args={"cxx": [], "nvcc": []})
+
+
+def _shared_flags() -> list[str]:
+    return ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
+
+
+def binding_compiler() -> list[str]:
+    """The command for files that include Paddle. It is the same for every wheel of Paddle's.
+
+    With PADDLE_WITH_CUDA, Paddle's headers would include cuDNN's, which no toolkit has. The flavour for device plug-ins
+    declares all that the bindings use, and `.ci/check_bindings.py` checks that the two agree on it.
+    """
+    paddle_flags = _paddle_flags()
+    return [
+        *(_host_compiler(), *_shared_flags(), "-O1", "-fPIC", "-fvisibility=hidden"),
+        *(*paddle_flags.extra_compile_args["cxx"], "-DPADDLE_WITH_CUSTOM_DEVICE"),
+        *(f"-I{folder}" for folder in paddle_flags.include_dirs),
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+    ]
+
+
+def _ninja_file(targets: list[str]) -> str:
+    cuda, paddle_flags = _cuda_home(), _paddle_flags()
     cutlass = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     cache = ["ccache"] if shutil.which("ccache") else []
     cxx = _host_compiler()
-    shared = ["-std=c++17", "-DNDEBUG", f"-I{SOURCES}"]
     device = [
-        *(*cache, str(nvcc), *shared, "-O3", "--expt-relaxed-constexpr", "-isystem", str(cutlass)),
+        *(*cache, str(_nvcc()), *_shared_flags(), "-O3", "--expt-relaxed-constexpr", "-isystem", str(cutlass)),
         "-Xcompiler=-fPIC,-fvisibility=hidden",
     ]
 
@@ -124,12 +148,7 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
         codes = (f"-gencode=arch=compute_{target},code=sm_{target}" for target in chosen)
         return [*device, *codes, *shlex.split(os.environ.get("NVCCFLAGS", ""))]
 
-    host = [
-        *(*cache, cxx, *shared, "-O1", "-fPIC", "-fvisibility=hidden", *paddle_flags.extra_compile_args["cxx"]),
-        "-DPADDLE_WITH_CUDA" if gpu_wheel else "-DPADDLE_WITH_CUSTOM_DEVICE",
-        *(f"-I{folder}" for folder in paddle_flags.include_dirs),
-        *shlex.split(os.environ.get("CXXFLAGS", "")),
-    ]
+    host = [*cache, *binding_compiler()]
     libraries = [
         *(f"-L{folder}" for folder in [*paddle_flags.library_dirs, cuda / "lib"]),
         *(f"-Wl,-rpath,{folder}" for folder in [*paddle_flags.runtime_library_dirs, cuda / "lib"]),
@@ -160,12 +179,12 @@ def _ninja_file(nvcc: Path, targets: list[str], gpu_wheel: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def compile_goal(goal: str, folder: Path, targets: list[str], gpu_wheel: bool) -> None:
+def compile_goal(goal: str, folder: Path, targets: list[str]) -> None:
     """Bring one ninja goal in `folder` up to date: the library's file name, "kernels", "bindings" or an object file."""
-    nvcc = _check_compilers(targets)
+    _check_compilers(targets)
     _check_build_tools()
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "build.ninja").write_text(_ninja_file(nvcc, targets, gpu_wheel))
+    (folder / "build.ninja").write_text(_ninja_file(targets))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
     if subprocess.run([sys.executable, "-m", "ninja", "-C", folder, "-j", jobs, goal]).returncode:
         raise BuildError("The kernels did not compile; the compiler's message is above.")
@@ -186,7 +205,7 @@ def build(folder: Path | None = None) -> list[str]:
         )
     folder, targets = folder or SOURCES.parent / "build" / "kernels", choose_targets()
     manifest = {"built_for": extension.environment(), "sources": extension.sources_digest(), "targets": targets}
-    compile_goal(extension.LIBRARY.name, folder, targets, paddle.is_compiled_with_cuda())
+    compile_goal(extension.LIBRARY.name, folder, targets)
     extension.MANIFEST.unlink(missing_ok=True)  # Half a copy must not count as built.
     extension.LIBRARY.unlink(missing_ok=True)  # Writing into the old file would crash processes that have it loaded.
     shutil.copy(folder / extension.LIBRARY.name, extension.LIBRARY)

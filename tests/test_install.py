@@ -34,7 +34,7 @@ def test_a_build_stops_at_an_error_and_redoes_only_what_changed(kernels, monkeyp
     def compile_with(header):
         if header:
             source.with_name("value.h").write_text(header)
-        build.compile_goal("family/kernel.cu.o", tmp_path / "build", ["90a"], gpu_wheel=False)
+        build.compile_goal("family/kernel.cu.o", tmp_path / "build", ["90a"])
         return capfd.readouterr().out
 
     assert "kernel.cu.o" in compile_with("constexpr int kValue = 1;")
