@@ -17,14 +17,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import paddle
-import probes
-from catalogue import ENTRIES, Dice, names
-from catalogue.rubbish import spoil_some
 
 from paddle_moe import extension
+from tests.equipment import probes
+from tests.equipment.catalogue import ENTRIES, Dice, names
+from tests.equipment.catalogue.rubbish import spoil_some
 
 GPU = paddle.get_device()
 PLANTED = {"memcheck": "Invalid __global__ write of size 1", "racecheck": "Race reported"}

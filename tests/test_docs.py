@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import paddle
 import pytest
-from checkpoint_cases import GRANITE, make_model
-from doc_examples import PAGES, ROOT, blocks, run_examples
-from played_ranks import play_well, played_groups
-from test_convert import Qwen3MoeSparseMoeBlock
 
 from paddle_moe import FusedMoE, checkpoints, cli, ops, requirements
+from tests.equipment import ROOT
+from tests.equipment.checkpoint_cases import GRANITE, make_model
+from tests.equipment.doc_examples import PAGES, blocks, run_examples
+from tests.equipment.played_ranks import play_well, played_groups
+from tests.test_conversion import Qwen3MoeSparseMoeBlock
 
 pytestmark = pytest.mark.cpu_kernels
 PARALLEL = "docs/parallelism.md"

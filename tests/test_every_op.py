@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 import paddle
-import probes
 import pytest
-from catalogue import ENTRIES, ORACLE, Call, Dice, everywhere, on_the_cpu, on_the_gpu
-from catalogue.calls import BF16, HALF, assert_all_same_bits, assert_within
-from catalogue.rubbish import laid_out
-from op_checks import assert_same_bits, to_numpy, to_paddle
 
 from paddle_moe import ops
+from tests.equipment import probes
+from tests.equipment.catalogue import ENTRIES, ORACLE, Call, Dice, everywhere, on_the_cpu, on_the_gpu
+from tests.equipment.catalogue.calls import BF16, HALF, assert_all_same_bits, assert_within
+from tests.equipment.catalogue.rubbish import laid_out
+from tests.equipment.op_checks import assert_same_bits, to_numpy, to_paddle
 
 pytestmark = pytest.mark.cpu_kernels
 # Picks that bring in every optional tensor.

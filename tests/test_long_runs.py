@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
-import probes
 import pytest
-from catalogue import ENTRIES, Dice, everywhere, on_the_gpu
-from catalogue.calls import assert_all_same_bits
-from op_checks import to_numpy, to_paddle
 
 from paddle_moe import timing
+from tests.equipment import probes
+from tests.equipment.catalogue import ENTRIES, Dice, everywhere, on_the_gpu
+from tests.equipment.catalogue.calls import assert_all_same_bits
+from tests.equipment.op_checks import to_numpy, to_paddle
 
 pytestmark = pytest.mark.cpu_kernels
 LONG_REPLAYS = 100_000

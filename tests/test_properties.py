@@ -3,14 +3,14 @@
 import zlib
 
 import hypothesis
-import probes
 import pytest
-from catalogue import ENTRIES, ORACLE, Dice, everywhere, names
-from catalogue.rubbish import LAYOUTS, laid_out, spoil_some
 from hypothesis import strategies
-from op_checks import assert_same_bits
 
 from paddle_moe import ops
+from tests.equipment import probes
+from tests.equipment.catalogue import ENTRIES, ORACLE, Dice, everywhere, names
+from tests.equipment.catalogue.rubbish import LAYOUTS, laid_out, spoil_some
+from tests.equipment.op_checks import assert_same_bits
 
 pytestmark = pytest.mark.cpu_kernels
 LONG_CASES = 2000

@@ -1,0 +1,73 @@
+"""`convert`, and the checkpoints that PaddleFormers writes."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+import torch
+
+from paddle_moe import FusedMoE, convert
+from tests.equipment.checkpoint_cases import make_model, read_tensors, run_tool
+from tests.equipment.moe_cases import QWEN, float_weights, make_layer, tokens
+from tests.equipment.op_checks import assert_same_bits
+
+
+@pytest.fixture(scope="module")
+def ernie(tmp_path_factory):
+    """A model that `transformers` saved, after PaddleFormers has been through format_tools/check_convert.py."""
+    folder, model, ids = tmp_path_factory.mktemp("ernie"), make_model("ernie4_5_moe"), torch.randint(1, 32, (2, 24))
+    model.save_pretrained(folder)
+    np.savez(folder / "logits.npz", ids=ids.numpy(), logits=model(ids).logits.numpy())
+    options = ["-q", "--tb=short", "--show-capture=no", "--disable-warnings", "--noconftest", "-p", "no:cacheprovider"]
+    variables = {"ERNIE": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run_tool("paddleformers", "-m", "pytest", *options, "check_convert.py", **variables)
+    return folder
+
+
+@pytest.mark.parametrize(("layout", "down_shape"), [("paddle", (144, 128)), ("mixed", (128, 144))])
+def test_paddleformers_converts_its_models_and_writes_checkpoints_that_load(ernie, layout, down_shape):
+    tensors = read_tensors(ernie / layout)
+    assert tensors["model.layers.1.mlp.experts.0.up_gate_proj.weight"].shape == (128, 288)
+    assert tensors["model.layers.1.mlp.experts.0.down_proj.weight"].shape == down_shape
+    layer, expected = FusedMoE.from_pretrained(ernie / layout, 1), FusedMoE.from_pretrained(ernie, 1)
+    assert layer.config == expected.config
+    for name, value in expected.state_dict().items():
+        assert_same_bits(layer.state_dict()[name], value)
+
+
+class Qwen3MoeSparseMoeBlock(paddle.nn.Layer):
+    """Holds bf16 weights as its namesake does, for machines without PaddleFormers."""
+
+    def __init__(self, device):
+        super().__init__()
+        sizes = {"hidden_size": QWEN.hidden_size, "moe_intermediate_size": QWEN.intermediate_size}
+        routing = {"num_experts": QWEN.num_experts, "num_experts_per_tok": QWEN.top_k, "norm_topk_prob": True}
+        self.config = SimpleNamespace(**sizes, **routing)
+        self.gate, self.experts = paddle.nn.Layer(), paddle.nn.Layer()
+        weights = {name: value.mT.contiguous() for name, value in float_weights(QWEN).items() if value.ndim > 1}
+        self.gate.weight, self.experts.gate_up_proj, self.experts.down_proj = (
+            paddle.nn.Parameter(weights[name].to(device)) for name in ("router", "gate_up", "down")
+        )
+
+
+def test_a_block_is_replaced_on_its_own_device(device):
+    model, x = paddle.nn.Sequential(Qwen3MoeSparseMoeBlock(device)), tokens(QWEN, 9).to(device)
+    expected = make_layer(QWEN, device, selection_bias=paddle.zeros([QWEN.num_experts]))
+    assert convert(model)["0"].backend == expected.backend
+    y, logits = model(x)
+    assert_same_bits(y, expected(x))
+    assert logits.shape == [9, QWEN.num_experts]
+
+
+def test_other_models_are_refused():
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="nothing to convert: Sequential holds no Ernie4_5_MoeSparseMoeBlock or"):
+        convert(model)
+    with pytest.raises(ValueError, match=r"weight_format must be .*, not 'nvfp4_w4a4'"):
+        convert(model, "nvfp4_w4a4")
+    with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer, not Linear"):
+        convert(torch.nn.Linear(4, 4))
+    model.is_fleet = True
+    with pytest.raises(ValueError, match="Sequential is a PaddleFleet model"):
+        convert(model)
