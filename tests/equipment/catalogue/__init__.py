@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.equipment.catalogue import attention, fp8_ops, layers, sampling, sorted_ops
+from tests.equipment.catalogue import attention, deep_gemm, int8, layers, nvfp4, permute, quant, routing, sampling  # noqa: F401
 from tests.equipment.catalogue.backends import ORACLE
 from tests.equipment.catalogue.calls import ENTRIES, Call, Dice
 
-__all__ = ["ENTRIES", "ORACLE", "Call", "Dice", "attention", "fp8_ops", "layers", "sampling", "sorted_ops"]
+__all__ = ["ENTRIES", "ORACLE", "Call", "Dice"]
 
 
 def names(device, keep=lambda entry: True):

@@ -23,7 +23,7 @@ from tests.equipment.catalogue.calls import (
     entry,
     live_rows,
 )
-from tests.equipment.catalogue.fp8_ops import fp8_rows
+from tests.equipment.catalogue.quant import fp8_rows
 from tests.equipment.op_checks import to_paddle
 from tests.equipment.played_ranks import group_of_twins
 
