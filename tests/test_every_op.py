@@ -129,9 +129,8 @@ def test_a_tensor_on_the_wrong_device_is_named(gpu, name):
     if len(tensors) == 1 and not name.startswith(("FusedMoE", "FP8Linear")):
         return call.assert_close(expected, call.run(ORACLE))
     for index, (key, value) in enumerate(call.tensors.items()):
-        if key != "top_k_indices" or name != "ep_moe_expert_combine":  # It is never read.
-            # The others are told to be where the first is.
-            assert_refused(call, gpu, tensors | {key: to_paddle(value)}, ValueError, key if index else " is on ")
+        # The others are told to be where the first is.
+        assert_refused(call, gpu, tensors | {key: to_paddle(value)}, ValueError, key if index else " is on ")
     assert_all_same_bits(call.run(gpu), expected)
 
 
@@ -217,7 +216,7 @@ def test_the_int8_steps_past_two_to_the_31(gpu):
     def steps(input, logits, **weights):
         rows, ends, places, scores, ids, _ = ops.moe_expert_dispatch(input, logits, None, None, 1)
         return ops.moe_expert_reduce(
-            ops.moe_expert_ffn(rows, ends, **{"up_gate_proj_bias": None} | weights), scores, places, ids
+            ops.moe_expert_ffn(rows, ends, layout="plain", **{"up_gate_proj_bias": None} | weights), scores, places, ids
         )
 
     rows, _, *weights = example("moe_expert_ffn", tokens=72, hidden=7168, intermediate=128, experts=2).tensors.items()

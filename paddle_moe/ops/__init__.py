@@ -7,13 +7,8 @@ from paddle_moe.ops.attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
-from paddle_moe.ops.int8 import (
-    fused_expert_moe,
-    moe_expert_dispatch,
-    moe_expert_ffn,
-    moe_expert_reduce,
-    plain_int8_weight,
-)
+from paddle_moe.ops.int8 import fused_expert_moe, moe_expert_dispatch, moe_expert_ffn, moe_expert_reduce
+from paddle_moe.ops.int8_layouts import plain_int8_weight
 from paddle_moe.ops.nvfp4 import (
     cutlass_fp4_group_mm,
     cutlass_moe_fp4,

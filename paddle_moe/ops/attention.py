@@ -1,23 +1,37 @@
 """Forward attention under the names that Paddle, FlashAttention and FastDeploy give it.
 
-Query head h reads KV head h // (heads / kv_heads). Masks align at the bottom right, and a query that sees no key gives
-zeros. docs/attention.md describes the keywords of our own: `backend`, `layout`, `k_scale` and `v_scale`.
+Query head h reads KV head h // (heads / kv_heads). A query that sees no key gives zeros. Masks align as in the
+original: at the top left under Paddle's names, and at the bottom right under FlashAttention's.
+docs/attention.md describes the keywords of our own: `backend`, `layout`, `k_scale` and `v_scale`.
 """
 
 from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import _global_flags
 from paddle.jit.marker import unified
 
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.ops import attention_core as core
+from paddle_moe.reference.attention import TOP_LEFT
 
 
 def _refuse(**is_used: object) -> None:
     for name, used in is_used.items():
         if used:
             raise ValueError(f"{name} is not supported: leave it at its default")
+
+
+def _paddle_window(causal: bool) -> tuple[int, int]:
+    return (TOP_LEFT, 0) if causal else (-1, -1)
+
+
+def _paddle_uses_flash_attention_3() -> bool:
+    """Only a build with CUDA has the flag, and only `flash_attention` heeds it."""
+    flags = _global_flags()
+    chosen = flags.is_public("FLAGS_flash_attn_version") and flags["FLAGS_flash_attn_version"] == 3
+    return chosen and not flags["FLAGS_cudnn_deterministic"]
 
 
 @unified
@@ -46,7 +60,8 @@ def flash_attention(
     cache = core.KvCache(key, value)
     core.check_heads(heads, cache.check(("key", "value"), query, [batch], "kv_heads", head_dim), head_dim)
     scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
-    return core.attend(query, cache, scale, (-1, 0 if causal else -1), backend)[0], None
+    window = (-1, 0) if causal and _paddle_uses_flash_attention_3() else _paddle_window(causal)
+    return core.attend(query, cache, scale, window, backend)[0], None
 
 
 def _attend_packed(
@@ -106,7 +121,7 @@ def flash_attn_unpadded(
     Returns (out, None), with `out` shaped like `query`.
     """
     _refuse(dropout=dropout and training, return_softmax=return_softmax)
-    names, cache, window = ("query", "key", "value", "scale"), core.KvCache(key, value), (-1, 0 if causal else -1)
+    names, cache, window = ("query", "key", "value", "scale"), core.KvCache(key, value), _paddle_window(causal)
     out, _ = _attend_packed(
         names, query, cache, (cu_seqlens_q, cu_seqlens_k), max_seqlen_q, scale, window, False, backend
     )
@@ -290,6 +305,8 @@ def cache_kv_with_rope(
         if tokens > 0 and cache.table is not None and cache.table.shape[0] == 0:
             raise ValueError("block_tables must have a row for each slot, but has none")
         check_choice("block_size", block_size, [cache.block_size])
+    elif k_scale is not None or v_scale is not None:
+        raise ValueError("k_scale and v_scale must be None without caches")
     q, k, v = core.rope_and_cache(
         *((qkv, None, None), cache, seqlens_q, (q_head_num, kv_head_num, head_dim), backend),
         cos=rotary_embs,

@@ -59,7 +59,8 @@ def _check(
     check_tensor("b's scales", b_scale, SCALE_TYPES, b_groups + block_shape, a_codes)
     check_tensor("the output", out, (paddle.bfloat16,), [*a_rows, columns], a_codes)
     if layout != _DENSE:
-        check_tensor(groups_name, groups, (paddle.int32,), a_rows[:1], a_codes)
+        column = [1] if masked and getattr(groups, "ndim", 1) == 2 else []
+        check_tensor(groups_name, groups, (paddle.int32,), a_rows[:1] + column, a_codes)
     if addend is not None:
         check_tensor("c", addend, (paddle.bfloat16, paddle.float32), [*a_rows, columns], a_codes)
     return "fp8_ue8m0" if a_packed and b_packed else "fp8"
@@ -113,7 +114,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
 ) -> None:
     """`d[r] = a[r] @ b[m_indices[r]].T`, for `a` [rows, depth] and `b` [groups, columns, depth].
 
-    A group's rows start on a multiple of 128. Rows marked -1 are undefined in `d`.
+    A group's rows start on a multiple of 128. A row whose group is not that of the first of its 128 rows gives NaN,
+    and rows marked -1 are undefined in `d`.
     """
     _run(_CONTIGUOUS, a, b, d, recipe, m_indices)
 

@@ -1,23 +1,23 @@
-"""FastDeploy's MoE operators for int8 weights and bf16 activations.
+"""FastDeploy's MoE operators for bf16 activations, with int8 or bf16 weights. Gate comes before up."""
 
-Weights are plain signed [experts, out, in] matrices, gate's rows before up's, with a bf16 scale for each row.
-"""
-
-import numpy as np
 import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.backends import cpu
+from paddle_moe.backends import BACKENDS, backend_for, cpu
 from paddle_moe.checks import HALF_TYPES, INDEX_TYPES, MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_tensor
-from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE
+from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE, MoEConfig
+from paddle_moe.formats import FORMATS
+from paddle_moe.ops.cuda_signatures import takes_cuda_signatures
+from paddle_moe.ops.int8_layouts import LAYOUTS, plain_int8_weight
 from paddle_moe.ops.nvfp4 import check_pairs
+from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.ops.routing import moe_topk_select, noaux_tc
 from paddle_moe.reference import sorted_rows as reference
-from paddle_moe.reference.tensors import length_of
+from paddle_moe.reference.tensors import indices_along, length_of
 
 _BF16, _FLOAT32, _INT8, _INT32 = (paddle.bfloat16,), (paddle.float32,), (paddle.int8,), (paddle.int32,)
-_METHOD = "weight_only_int8"
+_METHOD, _UNQUANTIZED = "weight_only_int8", "w16a16"
 
 
 def _as_rows(input: paddle.Tensor) -> paddle.Tensor:
@@ -41,7 +41,8 @@ def _choose(
         return [output.reshape([tokens, top_k]) for output in chosen]
     if not are_scores:
         return moe_topk_select(logits, bias, top_k, False)
-    _, weights, ids = noaux_tc(logits, logits if bias is None else logits + bias, 1, 1, top_k, False, 1.0)
+    merits = logits if bias is None else beside_first_tensor(paddle.add)(logits, bias)
+    _, weights, ids = noaux_tc(logits, merits, 1, 1, top_k, False, 1.0)
     return [ids, weights]
 
 
@@ -77,7 +78,7 @@ def moe_expert_dispatch(
         check_tensor("gating_correction_bias", bias, _FLOAT32, (1, experts) if rank == 2 else (experts,))
     if w4a8_in_scale is not None:
         raise ValueError("w4a8_in_scale must be None: activations are not quantised")
-    check_choice("moe_quant_type", moe_quant_type, (_METHOD,))
+    check_choice("moe_quant_type", moe_quant_type, (_METHOD, _UNQUANTIZED))
     ids, weights = _choose(gating_output, bias, moe_topk, group_moe, topk_only_mode)
     check_pairs("the chosen ids", ids)
     slot_experts = experts // moe_topk if group_moe else 0
@@ -94,40 +95,113 @@ def moe_expert_dispatch(
     ]
 
 
+def _check_absent(why: str, **tensors: paddle.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            raise ValueError(f"{name} must be None {why}")
+
+
+def _check_layout(layout: str | None) -> str:
+    if layout is None:
+        raise ValueError(
+            'layout must say how the int8 weights lie: "plain", or for those from weight_quantize "sm80" (its arch 75 '
+            'or later), "sm70" or "metax". plain_int8_weight converts them once.'
+        )
+    check_choice("layout", layout, LAYOUTS)
+    return layout
+
+
 @unified
+@takes_cuda_signatures
 def moe_expert_ffn(
     permute_input: paddle.Tensor,
     tokens_expert_prefix_sum: paddle.Tensor,
     up_gate_proj_weight: paddle.Tensor,
     down_proj_weight: paddle.Tensor,
     up_gate_proj_bias: paddle.Tensor | None,
-    up_gate_proj_scale: paddle.Tensor,
-    down_proj_scale: paddle.Tensor,
+    up_gate_proj_scale: paddle.Tensor | None,
+    down_proj_scale: paddle.Tensor | None,
     expert_idx_per_token: paddle.Tensor | None = None,
     quant_method: str = _METHOD,
+    *,
+    layout: str | None = None,
+    used_in_ep_low_latency: bool = False,
+    activation: str = "swiglu",
+    up_proj_in_scale: None = None,
+    down_proj_in_scale: None = None,
+    max_tokens_per_expert: paddle.Tensor | None = None,
+    estimate_total_token_nums: int = -1,
+    hadamard_block_size: int = 128,
 ) -> paddle.Tensor:
     """Run each expert's SwiGLU MLP on its bf16 rows [R, H], given outputs 0 and 1 of `moe_expert_dispatch`.
 
-    Weights are [E, 2 I, H] and [E, H, I]; scales and the bias are [E, 2 I] and [E, H]. `expert_idx_per_token` is not
-    read.
+    Int8 weights are [E, 2 I, H] and [E, H, I] in the given `layout`; scales and the bias are [E, 2 I] and [E, H]. With
+    "w16a16" the weights are bf16 [E, H, 2 I] and [E, I, H]. Any but plain int8 are rearranged on each call.
+    With `used_in_ep_low_latency` the rows are [E, capacity, H], and the second argument counts each expert's.
+
+    `expert_idx_per_token` and the last three arguments serve FastDeploy's 4-bit methods and its choice of tiles. No
+    result of these two methods depends on them.
     """
-    rows = permute_input
-    check_choice("quant_method", quant_method, (_METHOD,))
-    _, hidden = check_tensor("permute_input", rows, _BF16, ("rows", "hidden"))
-    experts, _, width = check_tensor(
-        "down_proj_weight", down_proj_weight, _INT8, ("experts", hidden, "intermediate"), rows
-    )
+    rows, ends, gate_up, down = permute_input, tokens_expert_prefix_sum, up_gate_proj_weight, down_proj_weight
+    check_choice("quant_method", quant_method, (_METHOD, _UNQUANTIZED))
+    check_choice("activation", activation, ("swiglu",))
+    _check_absent("for bf16 activations", up_proj_in_scale=up_proj_in_scale, down_proj_in_scale=down_proj_in_scale)
+    leading = ["experts", "capacity"] if used_in_ep_low_latency else ["rows"]
+    hidden = check_tensor("permute_input", rows, _BF16, (*leading, "hidden"))[-1]
+    if quant_method == _METHOD:
+        experts, _, width = check_tensor("down_proj_weight", down, _INT8, ("experts", hidden, "intermediate"), rows)
+    else:
+        experts, width, _ = check_tensor("down_proj_weight", down, _BF16, ("experts", "intermediate", hidden), rows)
     check_int("the number of experts", experts, 1, MAX_EXPERTS)
     check_int("permute_input's width", hidden, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
     check_int("down_proj_weight's width", width, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
-    check_tensor("tokens_expert_prefix_sum", tokens_expert_prefix_sum, INDEX_TYPES, (experts,), rows)
-    check_tensor("up_gate_proj_weight", up_gate_proj_weight, _INT8, (experts, 2 * width, hidden), rows)
+    check_tensor("tokens_expert_prefix_sum", ends, INDEX_TYPES, (experts,), rows)
+    if used_in_ep_low_latency:
+        check_tensor("permute_input", rows, _BF16, (experts, "capacity", hidden))
+    if used_in_ep_low_latency or quant_method == _UNQUANTIZED:
+        _check_absent("with bf16 weights or in the low-latency layout", up_gate_proj_bias=up_gate_proj_bias)
+
+    if quant_method == _UNQUANTIZED:
+        check_tensor("up_gate_proj_weight", gate_up, _BF16, (experts, hidden, 2 * width), rows)
+        scales = {"up_gate_proj_scale": up_gate_proj_scale, "down_proj_scale": down_proj_scale}
+        _check_absent("with bf16 weights", layout=layout, **scales)
+        return dispatch.without_backward(_on_the_layers_kernels, rows, ends, "bf16", gate_up.mT, down.mT)
+
+    check_tensor("up_gate_proj_weight", gate_up, _INT8, (experts, 2 * width, hidden), rows)
     check_tensor("up_gate_proj_scale", up_gate_proj_scale, _BF16, (experts, 2 * width), rows)
     check_tensor("down_proj_scale", down_proj_scale, _BF16, (experts, hidden), rows)
     if up_gate_proj_bias is not None:
         check_tensor("up_gate_proj_bias", up_gate_proj_bias, _BF16, (experts, 2 * width), rows)
-    weights = up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale
-    return dispatch.run("int8_experts", cpu.int8_experts, rows, tokens_expert_prefix_sum, *weights)
+    if layout != "plain":
+        gate_up, down = (plain_int8_weight(weight, _check_layout(layout)) for weight in (gate_up, down))
+    if used_in_ep_low_latency:
+        weights = gate_up, up_gate_proj_scale, down, down_proj_scale
+        return dispatch.without_backward(_on_the_layers_kernels, rows, ends, "int8", *weights)
+    tensors = gate_up, down, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale
+    return dispatch.run("int8_experts", cpu.int8_experts, rows, ends, *tensors)
+
+
+@beside_first_tensor
+def _on_the_layers_kernels(
+    rows: paddle.Tensor, ends: paddle.Tensor, format_name: str, *weights: paddle.Tensor
+) -> paddle.Tensor:
+    """Each row is a token that has chosen one expert, or none. With rows [E, capacity, H], `ends` are counts."""
+    if not isinstance(rows, paddle.Tensor):
+        raise ValueError("A static graph needs int8 weights and sorted rows: use to_static(full_graph=False).")
+    if 0 in rows.shape:
+        return paddle.empty(rows.shape, rows.dtype)
+    ends = ends.astype("int64")
+    if rows.ndim == 3:
+        ids = paddle.where(indices_along(rows, 1) < ends.unsqueeze(1), indices_along(ends, 0).unsqueeze(1), -1)
+    else:
+        ids = paddle.searchsorted(ends, indices_along(rows, 0), right=True)
+    check_pairs("permute_input's rows", ids := ids.reshape([-1, 1]))
+    kind, backend = FORMATS[format_name], BACKENDS[backend_for("auto", rows, format_name)]
+    config = MoEConfig(rows.shape[-1], weights[0].shape[1] // 2, len(ends), 1)
+    plain = tuple(tensor.astype("float32") if tensor.ndim == 2 else tensor.contiguous() for tensor in weights)
+    return backend.experts(
+        rows, ids, paddle.ones(ids.shape, "float32"), config, kind, backend.pack(config, kind, plain)
+    )
 
 
 @unified
@@ -173,8 +247,11 @@ def fused_expert_moe(
     moe_topk: int,
     norm_topk_prob: bool,
     group_moe: bool = False,
+    *,
+    layout: str | None = None,
 ) -> paddle.Tensor:
-    """Route `input` by float32 `gate_weight` [H, E], then dispatch, run the experts and reduce."""
+    """Route `input` by float32 `gate_weight` [H, E], then dispatch, run the int8 experts and reduce."""
+    check_choice("quant_method", quant_method, (_METHOD,))
     rows = _as_rows(input)
     experts, _, _ = check_tensor("down_proj_weight", down_proj_weight, _INT8, ("experts", "hidden", "intermediate"))
     check_tensor("gate_weight", gate_weight, _FLOAT32, (rows.shape[1], experts), input)
@@ -185,35 +262,13 @@ def fused_expert_moe(
         rows, logits, None, None, moe_topk, group_moe, quant_method
     )
     matrices = up_gate_proj_weight, down_proj_weight, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale
-    output = moe_expert_reduce(
-        moe_expert_ffn(sorted_rows, ends, *matrices), weights, pair_rows, ids, down_proj_bias, norm_topk_prob
-    )
+    results = moe_expert_ffn(sorted_rows, ends, *matrices, layout=layout)
+    output = moe_expert_reduce(results, weights, pair_rows, ids, down_proj_bias, norm_topk_prob)
     return output.reshape([length_of(input, axis) for axis in range(input.ndim)])
 
 
+@beside_first_tensor
 def _logits(rows: paddle.Tensor, gate_weight: paddle.Tensor) -> paddle.Tensor:
     if rows.shape[0] == 0:
         return paddle.empty([0, gate_weight.shape[1]], "float32", device=rows.place)
     return paddle.matmul(rows.astype("float32"), gate_weight)
-
-
-def plain_int8_weight(weight: paddle.Tensor, layout: str) -> paddle.Tensor:
-    """One int8 matrix from `paddle.nn.quant.weight_quantize`, which labels it [N, K], as the plain signed [N, K].
-
-    Nothing records its layout, so `layout` names what made it: "sm80" (`arch` 75 or later), "sm70", "metax", or
-    "llm.int8" (that `algo`, which is already plain).
-    """
-    rows, depth = check_tensor("weight", weight, _INT8, ("N", "K"))
-    check_choice("layout", layout, ("sm80", "sm70", "metax", "llm.int8"))
-    values = weight.cpu().numpy()
-    if layout in ("sm80", "sm70"):
-        check_int("weight's rows", rows, 16, multiple_of=16)
-        check_int("weight's width", depth, 64, multiple_of=64)
-        values = values ^ np.int8(-128)  # They are stored unsigned, plus 128.
-    if layout == "sm80":  # Two rows take turns every 64 values, and within 16 the pairs of each half do.
-        values = values.reshape(rows // 2, depth // 64, 2, 4, 4, 2, 2).transpose(0, 2, 1, 3, 6, 4, 5)
-    elif layout == "sm70":
-        values = values.reshape(-1, 2, 2).transpose(0, 2, 1).reshape(depth, rows).T
-    elif layout == "metax":
-        values = values.reshape(depth, rows).T
-    return paddle.to_tensor(np.ascontiguousarray(values.reshape(rows, depth)), place=weight.place)

@@ -26,6 +26,7 @@ from paddle_moe.checks import (
     dtype_name,
 )
 from paddle_moe.config import MAX_WIDTH
+from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.reference import sorted_rows as reference
 from paddle_moe.reference.nvfp4 import BLOCK
 from paddle_moe.reference.sorted_rows import SWIZZLE_ROWS
@@ -64,6 +65,18 @@ def _check_weights(
     )
     check_shape_among(names[2], alphas, _FLOAT32, [[experts], [experts, 2]], beside)
     return found
+
+
+def _check_device(device: object, tensor: paddle.Tensor) -> None:
+    """A name without a number stands for any device of its kind."""
+    name, actual = (str(place).removeprefix("Place(").rstrip(")") for place in (device, tensor.place))
+    if name.replace("cuda", "gpu") not in (actual, actual.partition(":")[0]):
+        raise ValueError(f"device must be None or {actual!r}, where a_fp4 is, not {name!r}")
+
+
+@beside_first_tensor
+def _weigh_inputs(tokens: paddle.Tensor, weights: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    return (tokens.astype("float32") * weights).astype(tokens.dtype), paddle.ones_like(weights)
 
 
 def _quantize(*args: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -189,9 +202,9 @@ def cutlass_fp4_group_mm(
 ) -> paddle.Tensor:
     """Multiply each expert's rows of `a_fp4` [R, K / 2] by its matrix in `b_fp4` [E, N, K / 2], and return [R, N].
 
-    `alphas` is 1 / (g of a * g of b): float32 [E], or [E, 2] for the two halves of N. Of `params`, only
-    "expert_offsets" and "blockscale_offsets" (E or E + 1 entries) are read. The result is on `a_fp4`'s device, in bf16
-    or fp16; rows of no expert are undefined.
+    `alphas` is 1 / (g of a * g of b): float32 [E], or [E, 2] for the two halves of N. Of `params`,
+    "expert_offsets" and "blockscale_offsets" (E or E + 1 entries) are read; the rest follows from them and the shapes.
+    `device` is None or that of `a_fp4`. The result is bf16 or fp16; rows of no expert are undefined.
     """
     rows, half_width = check_tensor("a_fp4", a_fp4, _CODES, ("rows", "width / 2"))
     _check_width("a_fp4", 2 * half_width)
@@ -201,6 +214,8 @@ def cutlass_fp4_group_mm(
     if scale_rows >= 0:
         check_int("a_blockscale's rows", scale_rows, rows, multiple_of=SWIZZLE_ROWS)
     check_choice("out_dtype", dtype_name(out_dtype), ("bfloat16", "float16"))
+    if device is not None and isinstance(a_fp4, paddle.Tensor):
+        _check_device(device, a_fp4)
     offsets = []
     for key in ("expert_offsets", "blockscale_offsets"):
         offsets.append(params.get(key))
@@ -228,7 +243,8 @@ def cutlass_moe_fp4(
     """The routed experts on tokens `a` [M, H], with weights and activations in NVFP4.
 
     `w1_fp4` is [E, 2 I, H / 2] with gate's rows first, and `w2_fp4` [E, H, I / 2]. The global scales and alphas are
-    float32 [E]; `w1_alphas` may be [E, 2], for gate and up. An id of -1 adds nothing. `params` is not read.
+    float32 [E]; `w1_alphas` may be [E, 2], for gate and up. An id of -1 adds nothing. `params` is None, or has
+    the sizes that the shapes give.
     """
     tokens, hidden = check_tensor("a", a, HALF_TYPES, ("tokens", "hidden"))
     _check_width("a", hidden)
@@ -245,11 +261,17 @@ def cutlass_moe_fp4(
     _, top_k = check_pairs("topk_ids", topk_ids, a)
     check_tensor("topk_ids", topk_ids, INDEX_TYPES, (tokens, top_k))
     check_tensor("topk_weights", topk_weights, FLOAT_TYPES, (tokens, top_k), a)
-    weights = topk_weights if topk_weights.dtype == paddle.float32 else topk_weights.astype("float32")
+    if params is not None:
+        sizes = {"num_experts": experts, "intermediate_size_per_partition": rows // 2, "hidden_size": hidden}
+        for name, size in sizes.items():
+            check_choice(f"params.{name}", getattr(params, name, size), (size,))
+    weights = topk_weights
+    if weights.dtype != paddle.float32:
+        weights = beside_first_tensor(paddle.cast)(weights, "float32")
     if apply_router_weight_on_input:
         if top_k != 1:
             raise ValueError(f"apply_router_weight_on_input needs one expert for each token, not {top_k}")
-        a, weights = (a.astype("float32") * weights).astype(a.dtype), paddle.ones_like(weights)
+        a, weights = _weigh_inputs(a, weights)
 
     offsets, _, _, row_tokens, pair_rows, scale_offsets = dispatch.run(
         "sort_pairs", reference.sort_pairs, topk_ids, experts, rows // 2, hidden

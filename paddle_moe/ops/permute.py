@@ -96,6 +96,9 @@ def ep_moe_expert_dispatch_fp8(
     _check_dispatch(input, scale, topk_ids, topk_weights, counts, padded_counts)
     if use_in_ep:
         check_int("token_nums_this_rank_padded", token_nums_this_rank_padded, 0, _MAX_ROWS)
+    elif token_nums_this_rank_padded not in (-1, 0):
+        most = math.prod(topk_ids.shape) + (reference.SEGMENT_ALIGNMENT - 1) * counts.shape[0]
+        check_choice("Without use_in_ep, token_nums_this_rank_padded", token_nums_this_rank_padded, (-1, 0, most))
     num_rows = token_nums_this_rank_padded if use_in_ep else -1
     return dispatch.run(
         "dispatch_fp8", reference.dispatch_fp8, input, scale, topk_ids, topk_weights, counts, padded_counts, num_rows
@@ -117,7 +120,7 @@ def _check_combine(
         "permute_indices_per_token", rows_by_expert, _INT32, ("experts", "tokens"), ffn_out
     )
     check_int("the number of experts", num_experts, 1, MAX_EXPERTS)
-    check_tensor("top_k_indices", top_k_indices, _INT32, (num_tokens, num_experts))
+    check_tensor("top_k_indices", top_k_indices, _INT32, (num_tokens, num_experts), ffn_out)
     if down_proj_bias is not None:
         check_tensor("down_proj_bias", down_proj_bias, (ffn_out.dtype,), (num_experts, hidden_size), ffn_out)
 

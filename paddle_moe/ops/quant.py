@@ -17,7 +17,8 @@ def _check_groups(input: paddle.Tensor, counts_name: str, counts: paddle.Tensor,
     check_int("input's width", width, width_multiple, multiple_of=width_multiple)
     if num_groups * capacity > _MAX_ROWS:
         raise ValueError(f"input must have at most {_MAX_ROWS} rows, not {num_groups * capacity}")
-    check_tensor(counts_name, counts, INDEX_TYPES, (num_groups,), input)
+    shape = (num_groups, 1) if getattr(counts, "ndim", 1) == 2 else (num_groups,)
+    check_tensor(counts_name, counts, INDEX_TYPES, shape, input)
 
 
 def _quantize_rows(input: paddle.Tensor, block_size: int, use_ue8m0: bool, pad_rows: bool) -> list[paddle.Tensor]:

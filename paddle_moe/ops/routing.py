@@ -1,11 +1,23 @@
 """Choosing each token's experts and their weights. Choices come best first, and ties go to the lower id."""
 
+from collections.abc import Callable
+from typing import Any
+
 import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_int, check_shape_among, check_tensor
+from paddle_moe.checks import (
+    FLOAT_TYPES,
+    MAX_EXPERTS,
+    MAX_TOP_K,
+    check_choice,
+    check_int,
+    check_shape_among,
+    check_tensor,
+)
 from paddle_moe.config import MAX_GROUPS
+from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.reference import routing as reference
 
 _FLOAT32 = (paddle.float32,)
@@ -35,7 +47,7 @@ def moe_topk_select(
     """The best `moe_topk` experts by softmax(`gating_logits`) + `bias`; logits are float32 [T, E] or [B, L, E].
 
     Returns int64 ids and float32 weights, each [T, moe_topk]. The weights leave out the bias, and sum to 1 with
-    `apply_norm_weight`. The last argument changes nothing.
+    `apply_norm_weight`. The last argument picks between two kernels of FastDeploy's; here one serves both.
     """
     shape = check_tensor("gating_logits", gating_logits, _FLOAT32)
     if len(shape) not in (2, 3):
@@ -85,11 +97,42 @@ def get_moe_scores(
     routed_scaling_factor: float,
     e_score_correction_bias: paddle.Tensor,
     renormalize: bool = False,
+    expert_id_to_ep_rank_array: None = None,
+    expert_in_rank_num_list: None = None,
+    tokens_per_expert_stats_list: None = None,
+    redundant_ep_rank_num_plus_one: int = 1,
+    topk_reduce_func: Callable[[paddle.Tensor], paddle.Tensor] | None = None,
+    use_fused_cast: bool = False,
 ) -> list[paddle.Tensor]:
-    """`noaux_tc` on sigmoid(`gating_output`) and that plus the bias, in one kernel. Group counts below 1 mean 1."""
-    _, num_experts = check_tensor("gating_output", gating_output, _FLOAT32, ("tokens", "experts"))
-    _check_bias("e_score_correction_bias", e_score_correction_bias, num_experts, gating_output)
+    """`noaux_tc` on sigmoid(`gating_output`) and that plus the bias, in one kernel. Group counts below 1 mean 1.
+
+    With `renormalize`, `topk_reduce_func(weights)` gives the divisor [T, 1] in place of their sum. With
+    `use_fused_cast` the logits may be bf16 or fp16. The four arguments for redundant experts must keep their defaults.
+    """
+    logits, bias, dtypes = gating_output, e_score_correction_bias, FLOAT_TYPES if use_fused_cast else _FLOAT32
+    _, num_experts = check_tensor("gating_output", logits, dtypes, ("tokens", "experts"))
+    _check_bias("e_score_correction_bias", bias, num_experts, logits)
     n_group, topk_group = max(n_group, 1), max(topk_group, 1)
     _check_groups(num_experts, n_group, topk_group, "top_k", top_k)
-    rule = (n_group, topk_group, top_k, bool(renormalize), float(routed_scaling_factor))
-    return dispatch.run("grouped_topk", reference.grouped_topk, gating_output, e_score_correction_bias, True, *rule)
+    for name, table in (
+        ("expert_id_to_ep_rank_array", expert_id_to_ep_rank_array),
+        ("expert_in_rank_num_list", expert_in_rank_num_list),
+        ("tokens_per_expert_stats_list", tokens_per_expert_stats_list),
+    ):
+        if table is not None:
+            raise ValueError(f"{name} must be None: redundant experts are not supported")
+    check_choice("redundant_ep_rank_num_plus_one", redundant_ep_rank_num_plus_one, (1,))
+    if logits.dtype != paddle.float32:
+        logits = beside_first_tensor(paddle.cast)(logits, "float32")
+    own_divisor, factor = renormalize and topk_reduce_func is not None, float(routed_scaling_factor)
+    rule = n_group, topk_group, top_k, *((False, 1.0) if own_divisor else (bool(renormalize), factor))
+    dense, weights, ids = dispatch.run("grouped_topk", reference.grouped_topk, logits, bias, True, *rule)
+    if own_divisor and logits.shape[0] != 0:
+        dense, weights = _divided(dense, weights, topk_reduce_func, factor)
+    return [dense, weights, ids]
+
+
+@beside_first_tensor
+def _divided(dense: paddle.Tensor, weights: paddle.Tensor, divisor_of: Any, factor: float) -> list[paddle.Tensor]:
+    divisor = divisor_of(weights)
+    return [dense / divisor * factor, weights / divisor * factor]

@@ -1,12 +1,14 @@
 """Exact top-p, top-k and min-p sampling over a whole vocabulary.
 
 A limit is one value for each row, as a tensor [batch] or [batch, 1], or one number for all rows. `top_k` is int64 and
-the others are float32. Tokens of equal probability stay or go together.
+the others are float32. Tokens of equal probability stay or go together, except that a `top_k` of 1 keeps the
+first.
 
 Draws follow `paddle.seed`, and each replay of a CUDA graph draws anew. With `seed`, or with int64 `seeds` (one for each
 row), they depend on nothing else but the int64 `offsets`, which the caller advances from step to step.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import paddle
@@ -19,6 +21,7 @@ from paddle_moe.reference import sampling as reference
 MAX_VOCAB = 1 << 30
 MAX_INT64 = (1 << 63) - 1
 ORDERS = ("top_k_first", "joint")
+_traced_draws = itertools.count()
 
 
 def _check_rows(name: str, rows: paddle.Tensor, dtypes: Sequence[paddle.dtype] = (paddle.float32,)) -> None:
@@ -67,6 +70,9 @@ def _sample(
     top_k = None if top_k is None else _limit("top_k", top_k, rows)
     top_p = None if top_p is None else _limit("top_p", top_p, rows)
     top_k_first = order == "top_k_first"
+    if seed == -1 and seeds is None and not isinstance(rows, paddle.Tensor):
+        # Paddle merges ops of a static graph that have equal inputs. Unseeded, the kernel does not read these.
+        offsets = paddle.full([paddle.shape(rows)[0]], next(_traced_draws), "int64")
     return dispatch.run(
         "sample", reference.sample, rows, temperature, min_p, top_k, top_p, seeds, offsets, seed, top_k_first
     )
@@ -109,8 +115,8 @@ def top_k_top_p_sampling(
 ) -> tuple[None, paddle.Tensor]:
     """`(None, ids)` for probabilities `x`, as from `rejection_top_p_sampling` if `order` is "joint".
 
-    With "top_k_first", `top_p` is a share of what `top_k` keeps. `top_k_list` (a host copy of `top_k`) and `topp_seed`
-    have no effect, and `threshold`, `k` and `mode` must keep their defaults.
+    With "top_k_first", `top_p` is a share of what `top_k` keeps. `topp_seed` is another name for `seeds`, and
+    `top_k_list` a host copy of `top_k`. `threshold`, `k` and `mode` must keep their defaults.
     """
     _check_rows("x", x)
     if threshold is not None:
@@ -119,6 +125,11 @@ def top_k_top_p_sampling(
     check_choice("mode", mode, ["truncated"])
     if top_k is None and top_k_list is not None and max(top_k_list, default=0) > 0:
         raise ValueError("top_k must be given, not None, when top_k_list holds a limit")
+    if topp_seed is not None:
+        _check_per_row("topp_seed", topp_seed, paddle.int64, x)
+        if seeds is not None or seed != -1:
+            raise ValueError("topp_seed must be None when seeds or seed is given")
+        seeds = topp_seed
     return None, _sample(x, order, seed, seeds, offsets, top_k=top_k, top_p=top_p)
 
 
@@ -149,7 +160,7 @@ def sample_from_logits(
 def top_k_renorm_probs(probs: paddle.Tensor, top_k: paddle.Tensor | int) -> paddle.Tensor:
     """Zero what is below the `top_k`-th largest of each row of float32 `probs`, and scale the rest to sum to 1.
 
-    A row whose `top_k` is not from 1 to vocab - 1 is copied unchanged.
+    A row whose `top_k` is not from 1 to vocab - 1 is copied unchanged. With 1, only the first largest stays.
     """
     _check_rows("probs", probs)
     return dispatch.run("top_k_renorm_probs", reference.top_k_renorm_probs, probs, _limit("top_k", top_k, probs))

@@ -8,6 +8,8 @@ from paddle import Tensor
 from paddle_moe.checks import FP8
 from paddle_moe.reference.fp8 import to_fp8
 
+TOP_LEFT = -2  # As `window_left`: no limit, and the first query stands at the first key.
+
 
 def _size(x: Tensor, axis: int) -> Tensor:
     """An axis's length, even if a static graph leaves it open. `paddle.shape` refuses FP8."""
@@ -97,7 +99,7 @@ def attention(
         # An empty sequence runs with one query, whose result goes to the spare row, and one key, which is masked.
         query, key = _range_below(num_queries.clip(min=1)), _range_below(num_keys.clip(min=1))
         token = paddle.where(query < num_queries, query_offsets[index] + query, num_tokens)
-        distance = key - (query + num_keys - num_queries).unsqueeze(1)
+        distance = key - (query if window_left == TOP_LEFT else query + num_keys - num_queries).unsqueeze(1)
         visible = (key < num_keys).expand_as(distance)
         if window_left >= 0:
             visible = visible & (distance >= -window_left)
@@ -115,6 +117,8 @@ def attention(
         own_out, own_lse = _attend(
             queries.index_select(paddle.minimum(token, num_tokens - 1)), keys, values, visible, scale
         )
+        # The kernels are launched for no more queries than the caller promised.
+        own_out = paddle.where(num_queries > max_queries, paddle.full_like(own_out, math.nan), own_out)
         return [index + 1, paddle.scatter(out, token, own_out), paddle.scatter(lse, token, own_lse)]
 
     out = paddle.zeros([num_tokens + 1, heads, head_dim], "float32")
@@ -153,6 +157,15 @@ def _angles(cos: Tensor, sin: Tensor | None, slot: Tensor, position: Tensor, pai
     chosen = [part[:, :pairs].unsqueeze(1) for part in chosen]
     is_listed = (position < num_positions).reshape([-1, 1, 1])
     return [paddle.where(is_listed, part, paddle.full_like(part, math.nan)) for part in chosen]
+
+
+def _check_writable(cache: Tensor) -> None:
+    """What the kernel asks, so that a program which runs here runs on a GPU too."""
+    if not paddle.in_dynamic_mode() or 0 in cache.shape:
+        return
+    steps = [cache.strides[axis] * cache.element_size() for axis in range(3) if cache.shape[axis] > 1]
+    if cache.strides[-1] != 1 or cache.data_ptr() % 16 or any(step <= 0 or step % 16 for step in steps):
+        raise ValueError("k_cache and v_cache must have contiguous heads that start on 16 bytes")
 
 
 def _write_rows(cache: Tensor, index: tuple[Tensor, ...], rows: Tensor, scale: Tensor | None) -> None:
@@ -233,6 +246,8 @@ def rope_and_cache(
     outputs = [part.astype(q.dtype) for part in parts]
 
     if k_cache is not None and v_cache is not None:
+        _check_writable(k_cache)
+        _check_writable(v_cache)
         block_rows = _size(k_cache, 2 if heads_first else 1)
         width = 1 if block_table is None else _size(block_table, 1)
         entry = slot * width + bounded(position // block_rows, width)

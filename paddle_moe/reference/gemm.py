@@ -10,6 +10,7 @@ from paddle_moe.reference.fp8 import BLOCK, num_blocks, split_blocks
 from paddle_moe.reference.moe import shaped_like, token_rows
 from paddle_moe.reference.tensors import Product, indices_along, length_of, place_of, put_rows
 
+TILE_ROWS = 128
 _UE8M0_VALUES = [0.0] + [2.0**exponent for exponent in range(-126, 128)] + [math.inf]
 
 
@@ -32,8 +33,13 @@ def groups_of_rows(a: paddle.Tensor, groups: paddle.Tensor) -> paddle.Tensor:
     """Each row's group, or -1."""
     if a.ndim == 2:
         return groups
-    live = indices_along(a, 1).unsqueeze(0) < groups.astype("int64").unsqueeze(1)
+    live = indices_along(a, 1).unsqueeze(0) < groups.astype("int64").reshape([-1, 1])
     return (live.astype("int64") * (indices_along(a, 0).unsqueeze(1) + 1) - 1).flatten()
+
+
+def _strays(groups: paddle.Tensor) -> paddle.Tensor:
+    """Which rows name a group, but not the one by which the kernels multiply their tile."""
+    return (groups >= 0) & (groups != paddle.gather(groups, indices_along(groups, 0) // TILE_ROWS * TILE_ROWS))
 
 
 def fp8_gemm(
@@ -66,6 +72,8 @@ def fp8_gemm(
             chosen = paddle.nonzero(row_groups == group).flatten()
             if chosen.shape[0] != 0:
                 result = put_rows(result, chosen, product(paddle.gather(rows, chosen), b[group], weight_scales[group]))
+        if a.ndim == 2:
+            result = paddle.where(_strays(groups).unsqueeze(1), paddle.full_like(result, math.nan), result)
     result = result.reshape(paddle.shape(out) if -1 in out.shape else out.shape).astype(out.dtype)
     if isinstance(out, paddle.Tensor):
         out.copy_(result, True)

@@ -49,7 +49,7 @@ def per_token_quant(rows: paddle.Tensor, pad_rows: bool, ue8m0: bool) -> list[pa
 
 def _live_rows(groups: paddle.Tensor, counts: paddle.Tensor) -> paddle.Tensor:
     values = groups.astype("float32")
-    live = indices_along(groups, 1) < counts.astype("int64").unsqueeze(1)
+    live = indices_along(groups, 1) < counts.astype("int64").reshape([-1, 1])
     return paddle.where(live.unsqueeze(2), values, paddle.zeros_like(values))
 
 

@@ -101,6 +101,8 @@ def sample(
         return paddle.empty_like(rows[:, :1], "int64")
     top_p = paddle.ones_like(rows[:, :1], "float32") if top_p is None else _column(top_p)
     greedy = ~(top_p > 0)
+    if top_k is not None:
+        greedy = greedy | (_column(top_k) == 1)
     if temperature is None:
         weights = _positive(rows)
     else:
@@ -146,6 +148,8 @@ def top_k_renorm_probs(probs: paddle.Tensor, top_k: paddle.Tensor) -> paddle.Ten
     weights = _positive(probs).astype("float64")
     top_k = _column(top_k)
     kept = _keep_top_k(weights, _descending(weights, _keep(top_k, _limits_row(top_k, probs))), top_k)
+    is_first_largest = paddle.ones_like(probs, "int64").cumsum(axis=1) - 1 == weights.argmax(axis=1, keepdim=True)
+    kept = _keep(kept, is_first_largest | (top_k != 1))
     renormalized = _keep(kept / kept.sum(axis=1, keepdim=True), kept > 0).astype("float32")
     return paddle.where(_limits_row(top_k, probs).expand_as(probs), renormalized, probs)
 

@@ -218,7 +218,7 @@ def int8_ffn(tokens: int) -> Row:
     scales = [normal(*matrices.shape[:2]).abs() / 4000 for matrices in codes]
     matrices = [c[pairs.expert].float() * s[pairs.expert, :, None] for c, s in zip(codes, scales, strict=True)]
     return timed(
-        lambda *tensors: ops.moe_expert_ffn(*tensors[:4], None, *tensors[4:]),
+        lambda *tensors: ops.moe_expert_ffn(*tensors[:4], None, *tensors[4:], layout="plain"),
         [x, pairs.offsets[1:], *codes, *scales],
         lambda out: assert_close(out[pairs.own], mlp(x[pairs.own], *matrices)),
         *experts_work(pairs, 1, pairs.rows),

@@ -138,7 +138,13 @@ def _int8_dispatch(tokens: int) -> list[Any]:
 def _int8_ffn(tokens: int) -> Work:
     (rows, ends, _, _, ids, _), weights = ops.moe_expert_dispatch(*_int8_dispatch(tokens)), _int8_weights()
     arguments = rows, ends, *weights[:2], None, *weights[2:]
-    return work(ops.moe_expert_ffn, *arguments, flops=len(rows) * EXPERT_FLOPS, extra_bytes=_untouched(weights, ids))
+    return work(
+        ops.moe_expert_ffn,
+        *arguments,
+        layout="plain",
+        flops=len(rows) * EXPERT_FLOPS,
+        extra_bytes=_untouched(weights, ids),
+    )
 
 
 def _int8_reduce(tokens: int) -> Work:
@@ -150,7 +156,9 @@ def _int8_moe(tokens: int) -> Work:
     x, router, weights = normal(tokens, HIDDEN), _logits(HIDDEN, EXPERTS) / 32, _int8_weights()
     unread = _untouched(weights, paddle.topk(x.astype("float32") @ router, TOP_K)[1])
     arguments = x, router, *weights[:2], None, weights[2], None, weights[3], "weight_only_int8", TOP_K, True
-    return work(ops.fused_expert_moe, *arguments, flops=tokens * TOP_K * EXPERT_FLOPS, extra_bytes=unread)
+    return work(
+        ops.fused_expert_moe, *arguments, layout="plain", flops=tokens * TOP_K * EXPERT_FLOPS, extra_bytes=unread
+    )
 
 
 def _token_logits(tokens: int) -> paddle.Tensor:

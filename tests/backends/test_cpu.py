@@ -221,7 +221,7 @@ def test_int8_products(monkeypatch):
     gate_up, gate_up_scales, down, down_scales = (state[name] for name in FORMATS["int8"].names)
     weights = gate_up, down, None, gate_up_scales.astype("bfloat16"), down_scales.astype("bfloat16")
     x, ends = tokens(RAGGED, 40), paddle.arange(2, 41, 2)
-    assert_an_op_uses_the_kernels(monkeypatch, lambda: ops.moe_expert_ffn(x, ends, *weights), 2**-8)
+    assert_an_op_uses_the_kernels(monkeypatch, lambda: ops.moe_expert_ffn(x, ends, *weights, layout="plain"), 2**-8)
 
 
 def test_rows_that_come_quantised_are_not_rounded_again():

@@ -7,6 +7,7 @@ import pytest
 from tests.equipment.op_checks import NUMPY_TYPES
 
 FP8 = "float8_e4m3fn"
+TOP_LEFT = "top left"  # in place of a window: Paddle's causal mask
 
 # On Hopper "auto" is "sm90", so the two GPU entries reach both prefill kernels.
 BACKENDS = pytest.mark.parametrize(
@@ -50,7 +51,10 @@ def attention(q, k, v, window=(-1, -1), scale=None, dtype=None):
     group = q.shape[1] // k.shape[1]
     q, k, v = (step(x).transpose(1, 0, 2) for x in (q, k.repeat(group, 1), v.repeat(group, 1)))
     distance = np.arange(k.shape[1]) - (np.arange(q.shape[1]) + k.shape[1] - q.shape[1])[:, None]
-    visible = ((window[0] < 0) | (distance >= -window[0])) & ((window[1] < 0) | (distance <= window[1]))
+    if window == TOP_LEFT:
+        visible = np.tri(*distance.shape, dtype=bool)
+    else:
+        visible = ((window[0] < 0) | (distance >= -window[0])) & ((window[1] < 0) | (distance <= window[1]))
     scores = np.where(visible, step(q @ k.transpose(0, 2, 1) * (scale or q.shape[2] ** -0.5)), -np.inf)
     top = scores.max(-1, keepdims=True, initial=-1e300)
     weights = np.exp(scores - top)

@@ -17,7 +17,9 @@ def kept_distribution(row, top_p=1.0, top_k=0, order="joint", min_p=0.0):
     weights = np.where(row > 0, row, 0).astype(np.float64)
     weights *= weights >= min_p * weights.max()
     mass = weights.sum()
-    if 0 < top_k < len(row):
+    if top_k == 1:
+        weights *= np.arange(len(row)) == weights.argmax()
+    elif 0 < top_k < len(row):
         weights *= weights >= np.sort(weights)[-top_k]
     if top_p < 1:
         weights *= nucleus(weights, top_p * (weights.sum() if order == "top_k_first" else mass))

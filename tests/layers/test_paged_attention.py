@@ -138,10 +138,9 @@ def test_the_reference_runs_on_the_gpu(gpu):
     engine.check()
 
 
-@pytest.mark.gpu
-def test_a_cache_that_cannot_be_written_in_place_is_refused(gpu):
-    engine = Engine(PagedAttention(4, 2, 64, rope_style=None), [5], gpu)
-    engine.caches[1] = paddle.empty([2, 16, 2, 68], BF16, device=gpu)[..., 4:]
+def test_a_cache_that_cannot_be_written_in_place_is_refused(device):
+    engine = Engine(PagedAttention(4, 2, 64, rope_style=None), [5], device)
+    engine.caches[1] = paddle.empty([2, 16, 2, 68], BF16, device=device)[..., 4:]
     with pytest.raises(ValueError, match="must have contiguous heads"):
         engine.step([5])
 

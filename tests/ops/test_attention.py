@@ -1,6 +1,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.nn.functional.flash_attention import flash_attention as paddle_flash_attention
 
 from paddle_moe import ops
 from tests.equipment import attention_oracle as oracle
@@ -78,7 +79,7 @@ def test_flash_attention(rng, device, backend, dtype, heads, head_dim, queries, 
     parts = sequences(rng, [(queries, keys)] * 2, heads, head_dim, dtype)
     out, softmax = ops.flash_attention(*(tensor(x, dtype, device) for x in parts), causal=causal, backend=backend)
     assert softmax is None and out.shape == [2, queries, heads[0], head_dim] and out.dtype == getattr(paddle, dtype)
-    assert_packed(out.flatten(0, 1), *parts, dtype, CAUSAL if causal else (-1, -1))
+    assert_packed(out.flatten(0, 1), *parts, dtype, oracle.TOP_LEFT if causal else (-1, -1))
 
 
 @BACKENDS
@@ -86,13 +87,39 @@ def test_flash_attention(rng, device, backend, dtype, heads, head_dim, queries, 
 def test_scores_that_keep_rising(rng, device, backend, dtype):
     q, k, v = sequences(rng, [(70, 700), (1, 3000)], (4, 1), 128, dtype)
     k = [oracle.rounded(x * np.linspace(0.1, 12, len(x))[:, None, None], dtype) for x in k]
-    out, _ = ops.flash_attn_unpadded(*packed_arguments(q, k, v, dtype, device), 0.2, causal=True, backend=backend)
+    out = ops.flash_attn_varlen_func(*packed_arguments(q, k, v, dtype, device), 0, 0.2, causal=True, backend=backend)
     exact = np.concatenate([oracle.attention(*x, CAUSAL, 0.2)[0] for x in zip(q, k, v, strict=True)])
     # Plain 16-bit attention is far off on such scores. Ours rounds only the weights and the result.
     np.testing.assert_allclose(array(out), exact, atol=2**-5 if dtype == BF16 else 2**-8)
 
 
 MIXED_LENGTHS = [(1, 1), (150, 150), (0, 40), (1, 517), (5, 2), (3, 0), (40, 385), (2, 64), (70, 0), (128, 128)]
+
+
+@pytest.mark.parametrize("lengths", [(3, 9), (9, 3)])
+def test_paddle_aligns_at_the_top_left(rng, lengths):
+    q, k, v = (part[0] for part in sequences(rng, [lengths], (2, 2), 64, BF16))
+    expected, _ = paddle_flash_attention(*(paddle.to_tensor(x[None]) for x in (q, k, v)), causal=True)
+    np.testing.assert_allclose(oracle.attention(q, k, v, oracle.TOP_LEFT)[0], expected[0].numpy(), atol=1e-5)
+
+
+@BACKENDS
+def test_unpadded_aligns_at_the_top_left(rng, device, backend):
+    parts = sequences(rng, [*MIXED_LENGTHS, (300, 140)], (8, 2), 128, BF16)
+    out, _ = ops.flash_attn_unpadded(*packed_arguments(*parts, BF16, device), 0.1, causal=True, backend=backend)
+    assert_packed(out, *parts, BF16, oracle.TOP_LEFT, 0.1)
+
+
+def test_flash_attention_follows_paddle_to_version_3(rng, monkeypatch):
+    class GpuFlags(dict):
+        is_public = dict.__contains__
+
+    flags = GpuFlags(FLAGS_flash_attn_version=3, FLAGS_cudnn_deterministic=False)
+    monkeypatch.setattr("paddle_moe.ops.attention._global_flags", lambda: flags)
+    parts = sequences(rng, [(3, 9)], (2, 2), 64, BF16)
+    assert_packed(
+        ops.flash_attention(*(tensor(x, BF16, "cpu") for x in parts), causal=True)[0][0], *parts, BF16, CAUSAL
+    )
 
 
 @BACKENDS
@@ -262,10 +289,9 @@ def test_wild_blocks_read_as_zeros_and_wild_lengths_are_clamped(rng, device, bac
     assert_attention(array(out)[2], q[2], *cache.reshape(2, 64, 2, 64), BF16)
 
 
-@pytest.mark.gpu
-def test_a_sequence_longer_than_max_seqlen_q_gives_nan_not_stale_memory(rng, gpu):
+def test_a_sequence_longer_than_max_seqlen_q_gives_nan_not_stale_memory(rng, device):
     q, k, v = sequences(rng, [(1, 30), (5, 30)], (4, 2), 64, BF16)
-    out = array(ops.flash_attn_varlen_func(*packed_arguments(q, k, v, BF16, gpu)[:5], 1, 30))
+    out = array(ops.flash_attn_varlen_func(*packed_arguments(q, k, v, BF16, device)[:5], 1, 30))
     assert_attention(out[:1], q[0], k[0], v[0], BF16)
     assert np.isnan(out[1:]).all()
 

@@ -144,6 +144,18 @@ def test_contiguous(device, packed, column_major, tail):
         assert_rows_close(array(out)[groups == group], a_values[groups == group] @ b_values[group].T)
 
 
+def test_a_row_in_another_group_s_tile_gives_nan(device):
+    groups = np.repeat(np.int32([0, 1, 2, 3, -1, 2]), [64, 192, 64, 192, 28, 100])
+    (*a, a_values), (*b, b_values) = operand((640, 256), 1, 0), operand((4, 256, 256), 128, 1)
+    out = paddle.zeros([640, 256], "bfloat16").to(device)
+    indices = paddle.to_tensor(groups).to(device)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(to_device(*a, device), to_device(*b, device), out, indices)
+    at_home = groups == groups[::128].repeat(128)
+    assert np.isnan(array(out)[~at_home & (groups >= 0)]).all()
+    right = at_home & (groups >= 0)
+    assert_rows_close(array(out)[right], np.einsum("rk,rnk->rn", a_values[right], b_values[groups[right]]))
+
+
 @SCALE_FORMS
 @pytest.mark.parametrize(("capacity", "expected_m"), [(3, 128), (150, 1), (150, 128)])
 def test_masked(device, packed, column_major, capacity, expected_m):

@@ -83,7 +83,7 @@ def test_ffn(device, biased, index_type):
     rows = normal(sum(counts), HIDDEN)
     given = to_paddle(rows, device)
     poison_free_memory(device)
-    output = ops.moe_expert_ffn(given, *on(device, np.cumsum(counts, dtype=index_type), *weights))
+    output = ops.moe_expert_ffn(given, *on(device, np.cumsum(counts, dtype=index_type), *weights), layout="plain")
     assert (
         relative_error(wide(output), numpy_ffn(rows, np.repeat(range(EXPERTS), counts), *weights), axis=1).max() < 0.006
     )
@@ -93,8 +93,8 @@ def test_ffn(device, biased, index_type):
 @pytest.mark.gpu
 def test_ends_that_do_not_ascend_stay_in_bounds(gpu):
     rows, weights = normal(500, HIDDEN), make_weights()
-    ops.moe_expert_ffn(*on(gpu, rows, np.int32([1 << 30, -9, 500, 0, 499, 3]), *weights))
-    output = ops.moe_expert_ffn(*on(gpu, rows, np.int32([900] * 6), *weights))
+    ops.moe_expert_ffn(*on(gpu, rows, np.int32([1 << 30, -9, 500, 0, 499, 3]), *weights), layout="plain")
+    output = ops.moe_expert_ffn(*on(gpu, rows, np.int32([900] * 6), *weights), layout="plain")
     assert relative_error(wide(output), numpy_ffn(rows, np.zeros(500, int), *weights)) < 0.006
 
 
@@ -119,7 +119,7 @@ def test_reduce(device, dtype, biased, normalize):
 
 def fused(x, router, gate_up, down, bias, gate_up_scale, down_scale, down_bias):
     return ops.fused_expert_moe(
-        x, router, gate_up, down, bias, gate_up_scale, down_bias, down_scale, METHOD, 2, True, False
+        x, router, gate_up, down, bias, gate_up_scale, down_bias, down_scale, METHOD, 2, True, False, layout="plain"
     )
 
 
@@ -148,7 +148,7 @@ def test_fused_expert_moe(device, shape):
 def three_steps(x, logits, *weights):
     rows, ends, places, scores, ids, _ = ops.moe_expert_dispatch(x, logits, None, None, 2)
     return [
-        ops.moe_expert_reduce(ops.moe_expert_ffn(rows, ends, *weights), scores, places, ids),
+        ops.moe_expert_reduce(ops.moe_expert_ffn(rows, ends, *weights, layout="plain"), scores, places, ids),
         rows,
         ends,
         places,
@@ -185,6 +185,10 @@ def test_bad_arguments_are_refused():
         (lambda: ops.moe_expert_ffn(x, ends, *weights, None, "w4a8"), ValueError, "quant_method"),
         (lambda: ops.moe_expert_ffn(x, ends, *weights[:4], None), TypeError, "down_proj_scale"),
         (lambda: ops.moe_expert_ffn(x, ends[:5], *weights), ValueError, "tokens_expert_prefix_sum"),
+        (lambda: ops.moe_expert_ffn(x, ends, *weights), ValueError, "layout must say"),
+        (lambda: ops.moe_expert_ffn(x, ends, *weights, layout="sm90"), ValueError, "layout must be"),
+        (lambda: ops.moe_expert_ffn(x, ends, *weights, activation="swigluoai"), ValueError, "activation"),
+        (lambda: ops.moe_expert_ffn(x, ends, *weights, x, None, METHOD, False), ValueError, "down_proj_in_scale"),
         (lambda: ops.plain_int8_weight(weights[0][0], "sm80"), ValueError, "multiple of 64"),
     ]:
         with pytest.raises(error, match=words):
@@ -206,3 +210,41 @@ def test_paddle_s_layouts_convert(layout, options):
     packed, _ = paddle.nn.quant.weight_quantize(to_paddle(codes.T.astype(np.float16, order="C")), **options)
     assert_same_bits(ops.plain_int8_weight(packed, layout), codes)
     assert_same_bits(ops.plain_int8_weight(to_paddle(codes.T.reshape(64, 192)), "metax"), codes)
+
+
+def engine_experts(device, method, arch=80):
+    """Three experts as FastDeploy holds them, and the same in the order of `numpy_ffn`'s arguments."""
+    matrices = [normal(3, depth, rows, size=depth**-0.5) for depth, rows in ((128, 2 * 64), (64, 128))]
+    if method == METHOD:
+        pairs = [[paddle.nn.quant.weight_quantize(to_paddle(m), arch=arch) for m in stack] for stack in matrices]
+        codes, scales = ([np.stack([to_numpy(pair[i]) for pair in stack]) for stack in pairs] for i in (0, 1))
+        held = [*codes, *(scale.astype(BF16) for scale in scales)]
+    else:
+        held = [*matrices, None, None]
+    return on(device, *held), [*(m.swapaxes(1, 2) for m in matrices), None, *[np.ones((3, 128), np.float32)] * 2]
+
+
+@pytest.mark.parametrize(("arch", "layout"), [(80, "sm80"), (70, "sm70")])
+def test_weights_straight_from_weight_quantize(device, arch, layout):
+    (gate_up, down, gate_up_scale, down_scale), exact = engine_experts(device, METHOD, arch)
+    x, router = normal(9, 128), normal(128, 3, dtype=np.float32)
+    arguments = *on(device, x, router), gate_up, down, None, gate_up_scale, None, down_scale, METHOD, 1, True
+    expected = numpy_ffn(x, (wide(x) @ router).argmax(axis=1), *exact)
+    assert relative_error(wide(ops.fused_expert_moe(*arguments, layout=layout)), expected, axis=1).max() < 0.03
+    with pytest.raises(ValueError, match="layout must say"):
+        ops.fused_expert_moe(*arguments)
+
+
+@pytest.mark.parametrize("method", [METHOD, "w16a16"])
+@pytest.mark.parametrize(("count", "low_latency"), [(11, False), (14, True), (15, False), (16, False), (16, True)])
+def test_the_calls_of_fastdeploy_s_cuda_backend(device, method, count, low_latency):
+    (gate_up, down, *scales), exact = engine_experts(device, method)
+    counts, rows = np.int64([4, 0, 2]), normal(3, 5, 128)
+    live = np.arange(5) < counts[:, None]
+    rows[~live] = np.nan
+    inputs = on(device, rows, counts) if low_latency else on(device, rows[live], counts.cumsum())
+    tensors = *inputs, gate_up, down, *[None] * (1 + (count > 14)), *scales, *[None] * (2 + (count > 15))
+    output = wide(ops.moe_expert_ffn(*(*tensors, method, low_latency, -1, 128, "swiglu")[:count]))
+    expected = numpy_ffn(rows[live], np.repeat(range(3), counts), *exact)
+    errors = relative_error(output[live] if low_latency else output, expected, axis=1)
+    assert errors.max() < (0.03 if method == METHOD else 0.006)

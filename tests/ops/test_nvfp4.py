@@ -1,5 +1,7 @@
 """The NVFP4 operators against NumPy and `ml_dtypes`, stage by stage."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -228,6 +230,11 @@ def test_bad_arguments_are_refused():
             ops.cutlass_moe_fp4(*good[:index], value, *good[index + 1 :])
     with pytest.raises(ValueError, match="one expert for each token"):
         ops.cutlass_moe_fp4(*good, None, True)
+    with pytest.raises(ValueError, match=r"params\.num_experts must be 5"):
+        ops.cutlass_moe_fp4(*good, SimpleNamespace(num_experts=6))
+    codes, scales = ops.scaled_fp4_quant(good[0], good[1][:1])
+    with pytest.raises(ValueError, match="device must be None or 'cpu'"):
+        ops.cutlass_fp4_group_mm(codes, good[2], scales, *good[3:5], "bfloat16", "gpu:0", {})
     with pytest.raises(ValueError, match="multiple of 16"):
         ops.scaled_fp4_quant(good[0][:, :24], good[1][:1])
 

@@ -309,3 +309,9 @@ def test_bad_combine_arguments(position, spoil, error, message):
     arguments[position] = spoil(arguments[position])
     with pytest.raises(error, match=message):
         ops.ep_moe_expert_combine(*arguments)
+
+
+def test_a_number_of_rows_that_would_not_be_used_is_refused():
+    inputs = [to_paddle(x) for x in dispatch_inputs(np.int64([[0, 1]]), 2)]
+    with pytest.raises(ValueError, match="Without use_in_ep, token_nums_this_rank_padded must be -1 or 0 or 256"):
+        ops.ep_moe_expert_dispatch_fp8(*inputs, False, 512)

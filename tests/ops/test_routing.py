@@ -268,3 +268,17 @@ def test_registered_inference_of_a_batch(kernels, monkeypatch):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(to_paddle(normal(2, 16)))
+
+
+def test_the_keywords_of_newer_fastdeploy(device):
+    logits, bias = to_paddle(normal(5, 16)).astype("bfloat16").to(device), to_paddle(normal(1, 16, seed=1), device)
+    wide, rule = logits.astype("float32"), (4, 2, 3, 2.5, bias, True, None, None, None, 1)
+    expected = ops.get_moe_scores(wide, *rule[:6])
+    for actual, wanted in zip(ops.get_moe_scores(logits, *rule, None, use_fused_cast=True), expected, strict=True):
+        assert_same_bits(actual, wanted)
+    halved = ops.get_moe_scores(wide, *rule, topk_reduce_func=lambda weights: 2 * weights.sum(-1, keepdim=True))
+    assert_same_bits(halved[2], expected[2])
+    for actual, wanted in zip(halved[:2], expected[:2], strict=True):
+        np.testing.assert_allclose(to_numpy(actual), to_numpy(wanted) / 2, rtol=1e-6)
+    with pytest.raises(ValueError, match="expert_id_to_ep_rank_array must be None"):
+        ops.get_moe_scores(wide, *rule[:6], expected[2])

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import dispatch, ops, timing
+from paddle_moe import dispatch, extension, ops, timing
 from paddle_moe.reference.philox import philox4x32
 from tests.equipment.sampling_oracle import assert_follows, clear_top_p, kept_distribution, softmax
 
@@ -131,7 +131,7 @@ def test_logits_follow_the_softmax(device, dtype):
         ([0.4, 0.3, 0.2, 0.1], 0.5, 2, "joint", {0, 1}),
         ([0.4, 0.3, 0.2, 0.1], 0.5, 2, "top_k_first", {0}),
         ([0.2, 0.4, 0.2, 0.1, 0.1], 1.0, 2, "joint", {0, 1, 2}),
-        ([0.4, 0.2, 0.4], 1.0, 1, "joint", {0, 2}),
+        ([0.4, 0.2, 0.4], 1.0, 1, "joint", {0}),
         ([0.0, 0.5, 0.0, 0.5, 0.0], 1.0, 4, "joint", {1, 3}),
         ([0.1, 0.6, 0.3], 1e-9, None, "joint", {1}),
         ([1.0], 0.5, 3, "joint", {0}),
@@ -264,6 +264,29 @@ def test_filters(device, vocab):
     min_p = np.float32([0.05, 0.97, 1, 0.25, 1e-4, 0.5, 1e-30, 0])
     out = ops.min_p_sampling(on(device, probs), on(device, min_p)).numpy()
     np.testing.assert_array_equal(out, probs * (probs >= min_p[:, None] * probs.max(axis=1, keepdims=True)))
+
+
+@pytest.mark.parametrize("vocab", [4000, 151936])
+def test_top_k_of_one_takes_what_temperature_zero_takes(device, vocab):
+    row = random_logits(vocab, spread=1.0)
+    row[[700, 3100, vocab - 1]] = 18
+    logits, probs = repeated(device, row, 16, "bfloat16"), repeated(device, softmax(row), 16)
+    row[5] = np.nextafter(row[700], np.float32(0))  # At a high temperature its weight rounds to the best one's.
+    for ids in (
+        ops.sample_from_logits(logits, 0.0),
+        ops.sample_from_logits(logits, 1.0, top_k=1),
+        ops.sample_from_logits(repeated(device, row, 16), 1000.0, top_k=1),
+        ops.rejection_top_p_sampling(probs, 0.9, 1),
+        ops.top_k_top_p_sampling(probs, 1.0, 1)[1],
+    ):
+        assert set(ids.numpy().ravel()) == {700}
+    np.testing.assert_allclose(ops.top_k_renorm_probs(probs, 1).numpy(), [np.arange(vocab) == 700] * 16, rtol=1e-6)
+
+
+def test_topp_seed_gives_each_request_its_draws(device):
+    probs, seeds = repeated(device, [1e-3] * 1000, 32), on(device, np.arange(32)[:, None] + 7, "int64")
+    expected = ops.top_k_top_p_sampling(probs, 0.95, seeds=seeds)[1].numpy()
+    np.testing.assert_array_equal(ops.top_k_top_p_sampling(probs, 0.95, topp_seed=seeds)[1].numpy(), expected)
 
 
 def test_top_k_renorm_edges(device):
@@ -422,6 +445,24 @@ def test_registered_ops_infer_their_outputs(kernels):
             assert (out.shape, out.dtype) == ([-1, 50], paddle.float32)
 
 
+def draw_twice(probs):
+    return [ops.rejection_top_p_sampling(probs, 1.0) for _ in range(2)]
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_equal_calls_in_a_static_graph_draw_apart(full_graph):
+    first, second = paddle.jit.to_static(draw_twice, full_graph=full_graph, backend=None)(paddle.ones([32, 1000]))
+    assert (first != second).any()
+
+
+def test_paddle_keeps_equal_calls_of_the_kernel(kernels, monkeypatch):
+    monkeypatch.setattr(extension, "capability", lambda tensor: 90)
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(program := paddle.static.Program()):
+        draw_twice(paddle.static.data("probs", [4, 50], "float32"))
+        merged = paddle.base.libpaddle.pir.apply_cse_pass(program)
+    assert sum("paddle_moe_sample" in op.name() for op in merged.global_block().ops) == 2
+
+
 def test_the_default_dtype_does_not_matter():
     args = on("cpu", softmax(random_logits(64, 50))), on("cpu", [0.9] * 64), on("cpu", range(64), "int64")
     expected = decode_step(*args)
@@ -452,6 +493,8 @@ def test_the_default_dtype_does_not_matter():
         (lambda: {"order": "top_p_first"}, ValueError, "order must be 'top_k_first' or 'joint'"),
         (lambda: {"seed": -2}, ValueError, "seed must be from -1"),
         (lambda: {"seed": 1, "seeds": paddle.ones([2], "int64")}, ValueError, "seed must be -1 when seeds"),
+        (lambda: {"seed": 1, "topp_seed": paddle.ones([2], "int64")}, ValueError, "topp_seed must be None"),
+        (lambda: {"topp_seed": paddle.ones([3, 1], "int64")}, ValueError, "topp_seed must have shape"),
         (lambda: {"offsets": paddle.ones([2], "int64")}, ValueError, "offsets must come with seeds"),
     ],
 )

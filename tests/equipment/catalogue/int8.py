@@ -47,7 +47,7 @@ def _ffn(dice):
         "permute_input": dice.normal(rows, hidden, dtype=BF16),
         "tokens_expert_prefix_sum": dice.offsets(experts, rows)[1:].astype(dice.index_type()),
     }
-    return Call(op(ops.moe_expert_ffn), tensors | _int8_weights(dice, experts, hidden), {0: HALF})
+    return Call(op(ops.moe_expert_ffn, layout="plain"), tensors | _int8_weights(dice, experts, hidden), {0: HALF})
 
 
 @entry("moe_expert_reduce")
@@ -74,7 +74,7 @@ def _int8_layer(dice):
         "down_proj_bias": dice.normal(experts, hidden, dtype=BF16) if dice.flag("down_bias") else None,
     }
     rule = {"moe_topk": dice.top_k(experts), "norm_topk_prob": dice.flag("renormalize")}
-    bind = op(ops.fused_expert_moe, quant_method="weight_only_int8", **rule)
+    bind = op(ops.fused_expert_moe, quant_method="weight_only_int8", layout="plain", **rule)
     return Call(bind, tensors | _int8_weights(dice, experts, hidden), {0: HALF}, by_row=("input",))
 
 
