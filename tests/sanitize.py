@@ -6,7 +6,6 @@ kernels. A few calls that between them launch all of those are then checked. A k
 
 import argparse
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -23,61 +22,13 @@ import paddle
 
 from paddle_moe import extension
 from tests.equipment import probes
-from tests.equipment.catalogue import ENTRIES, Dice, names
+from tests.equipment.catalogue import ENTRIES, Dice
 from tests.equipment.catalogue.rubbish import spoil_some
+from tests.equipment.catalogue.survey import DEEP, survey_calls
 
 GPU = paddle.get_device()
 PLANTED = {"memcheck": "Invalid __global__ write of size 1", "racecheck": "Race reported"}
 OPTIONS = {"memcheck": ["--padding=4096", "--report-api-errors=no"], "racecheck": ["--racecheck-num-workers=2"]}
-SEEDS = 8
-HALVES = ["bfloat16", "float16"]
-
-
-def each_of(name, **options):
-    """A call for every combination of the picks that are lists."""
-    lists = [value if isinstance(value, list) else [value] for value in options.values()]
-    return [(name, 0, dict(zip(options, values, strict=True))) for values in itertools.product(*lists)]
-
-
-ALL_OF_20 = {"experts": 20, "top_k": 20, "num_groups": 1, "dtype": HALVES}
-CACHES = {"paged": True, "window": (-1, -1), "head_dim": [64, 128], "fp8_cache": [False, True], "dtype": HALVES}
-CACHES |= {"kv_heads": 1, "group": 2}
-EXPERTS = [64, 128, 256, 512, 1024]
-ONE_DEEP_EXPERT = {"experts": 1, "hidden": 1152, "intermediate": 128}
-# Calls that reach kernels which the seeds seldom do.
-RARE = [
-    *each_of("per_token_quant", hidden=[77, 256], dtype=HALVES, ue8m0=[False, True]),
-    *each_of("masked_per_token_quant", dtype=HALVES, ue8m0=[False, True]),
-    *each_of("fused_mask_swiglu_fp8_quant", dtype=HALVES, ue8m0=[False, True]),
-    *each_of("ep_moe_expert_combine", tokens=[9, 9000], experts=2, hidden=8, dtype=HALVES, bias=[False, True]),
-    *each_of("moe_topk_select", tokens=4096, experts=[64, 128], top_k=8),
-    *each_of("moe_topk_select", tokens=9, experts=EXPERTS),
-    *each_of("count_tokens_per_expert_func", tokens=9000, experts=8, top_k=8),
-    *each_of("noaux_tc", tokens=9, experts=EXPERTS),
-    *each_of("fp8_gemm_nt-auto", tokens=[9, 700, 1000, 2000], columns=520, hidden=400),
-    *each_of("FusedMoE.route-auto", tokens=[300, 1100], experts=EXPERTS[:3], hidden=16),
-    *each_of("FusedMoE.route-auto", tokens=9, experts=EXPERTS[3:], hidden=16),
-    *each_of("FusedMoE.experts-fp8-auto", tokens=2, hidden=768, intermediate=[256, 384], **ALL_OF_20),
-    *each_of("FusedMoE.experts-nvfp4-auto", tokens=2, hidden=512, intermediate=128, **ALL_OF_20),
-    *each_of("flash_attn_with_kvcache-auto", tokens=1, spare_keys=[0, 9000], **CACHES),
-    *each_of("flash_attn_with_kvcache-portable", tokens=69, **CACHES),
-    *(
-        call
-        for name in names("gpu", lambda entry: entry.name.startswith("FusedMoE.experts"))
-        for call in each_of(name, tokens=1, experts=2, hidden=144, intermediate=128, dtype=HALVES)
-    ),
-]
-# These always run: they go round the rings of stages, so that a stage is written after it has been read.
-DEEP = [
-    *each_of("flash_attn_varlen_func-auto", tokens=69, sequences=1, keys=600, **CACHES | {"dtype": "float16"}),
-    *each_of("FusedMoE.experts-fp8-auto", tokens=[40, 900], **ONE_DEEP_EXPERT),
-    *(each_of(f"FusedMoE.experts-{name}-auto", tokens=40, **ONE_DEEP_EXPERT)[0] for name in ("bf16", "int8", "nvfp4")),
-    *each_of("m_grouped_fp8_gemm_nt_masked-auto", groups=2, tokens=300, hidden=1152, expected=[9, 5000], ue8m0=True),
-    *each_of("fp8_gemm_nt-auto", tokens=[9, 100], columns=136, hidden=7168),
-    *each_of("moe_expert_ffn", tokens=40, **ONE_DEEP_EXPERT),
-    *each_of("cutlass_moe_fp4-auto", tokens=40, **ONE_DEEP_EXPERT),
-    *each_of("top_k_top_p_sampling", tokens=[2, 140], vocab=33001, spread=0.1),
-]
 
 
 def survey(calls):
@@ -153,8 +104,7 @@ def main(jobs, prefixes):
             print(log, flush=True)
 
     probes.libraries()
-    calls = DEEP + RARE + [(name, seed, {}) for name in names("gpu") for seed in range(SEEDS)]
-    calls = [call for call in calls if call[0].startswith(tuple(prefixes))]
+    calls = survey_calls(prefixes)
     with ThreadPoolExecutor(jobs + len(PLANTED)) as pool:
         proofs = {tool: pool.submit(in_a_process, plant, tool, tool=tool) for tool in PLANTED}
         parts = [calls[index::jobs] for index in range(jobs)]

@@ -111,6 +111,9 @@ def check_command(monkeypatch, words):
             assert arguments not in QUICK_COMMANDS or cli.main(arguments) == 0
         case ["pip", *arguments] | ["python", "-m", "pip", *arguments]:
             check_pip(arguments)
+        case ["python", "-m", module, *arguments]:
+            monkeypatch.setattr(sys, "argv", [module, *arguments])
+            assert_parses(monkeypatch, lambda: runpy.run_module(module, run_name="__main__"))
         case ["python", script, *_] if script.endswith(".py"):
             monkeypatch.setattr(sys, "argv", words[1:])
             monkeypatch.syspath_prepend((ROOT / script).parent)

@@ -1,4 +1,4 @@
-"""Every op and layer in a busy process: in graphs, on two streams and threads, and short of SMs."""
+"""Every op and layer in a busy process: in graphs, on two streams and threads, short of SMs, after a slow kernel."""
 
 import functools
 import resource
@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import timing
+from paddle_moe import extension, timing
 from tests.equipment import probes
 from tests.equipment.catalogue import ENTRIES, Dice, everywhere, on_the_gpu
 from tests.equipment.catalogue.calls import assert_all_same_bits
@@ -146,6 +146,30 @@ def test_work_ends_while_another_kernel_holds_most_sms(gpu, name):
         paddle.device.current_stream(gpu).synchronize()
     for call, actual, wanted in zip(calls, outputs, expected, strict=True):
         assert_all_same_bits(call.download(actual), wanted)
+
+
+@on_a_stream
+def test_no_input_is_read_before_the_previous_kernel_has_ended(gpu, name):
+    for tokens in 1, 9, 150:
+        stale, call = twins(name, tokens=tokens)
+        expected, inputs, fresh = call.run(gpu), stale.upload(gpu), call.upload(gpu)
+        probes.copy_late(gpu, [(inputs[key], fresh[key]) for key in inputs])
+        assert_all_same_bits(call.download(call.launch(gpu, inputs)), expected)
+
+
+@pytest.mark.gpu
+def test_a_planted_early_read_gets_stale_input(gpu):
+    def read_early():
+        seen, stale, fresh = (to_paddle(np.full(4, value, np.uint8), gpu) for value in range(3))
+        probes.copy_late(gpu, [(stale, fresh)])
+        probes.plant_early_read(gpu, seen, stale)
+        paddle.device.synchronize(gpu)
+        assert (to_numpy(stale) == 2).all()
+        return to_numpy(seen)[0]
+
+    if extension.capability(paddle.empty([1], "uint8", device=gpu)) < 90:
+        pytest.skip("kernels overlap only from sm90 on")
+    assert 1 in [read_early() for _ in range(8)]  # Loading a kernel, or a busy host, can make one launch late.
 
 
 @on_the_gpu(lambda entry: entry.name.startswith("FusedMoE.experts"))

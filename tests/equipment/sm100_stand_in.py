@@ -2,20 +2,17 @@
 
 import contextlib
 import ctypes
-import fcntl
 import functools
-import hashlib
 import importlib.metadata
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from paddle_moe import backends, build, extension
+from paddle_moe import backends, extension
 from paddle_moe.backends import self_check
-from tests.equipment import ROOT
+from tests.equipment.compiling import shared_library
 
 SCALINGS, OUTPUT_TYPES = ("Blockwise", "MxFp8", "Nvfp4"), ("Bf16", "Fp16", "Fp32")
 FAULTS = (None, "fails to launch", "shifts scales", "skips a row")
@@ -41,31 +38,16 @@ class Controls(ctypes.Structure):
         return {(scaling, output) for scaling, output in np.ndindex(3, 3) if self.launches[scaling][output]}
 
 
-def _compile(path, targets):
-    cutlass = list(importlib.metadata.distributions(name="nvidia-cutlass"))
-    if not cutlass or not (nvcc := build.find_nvcc()):
-        pytest.skip("the stand-in needs nvcc and nvidia-cutlass")
-    flags = ["-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC,-O1", "-cudart=shared"]
-    flags += [f"-I{extension.SOURCES}", "-isystem", cutlass[0].locate_file("cutlass_library/source/include")]
-    flags += [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
-    subprocess.run([nvcc, *flags, SOURCE, "-o", path.with_suffix(".part")], check=True)
-    path.with_suffix(".part").rename(path)
-
-
 @functools.cache
 def library():
-    """Compiled once for each state of its sources, and kept under build/."""
     extension.kernels()  # It brings CUDA's runtime.
-    targets = extension.built_targets()
-    sources = SOURCE, *(extension.SOURCES / "sm100" / name for name in ("arguments.cuh", "gemms.h"))
-    digest = hashlib.sha256(str([targets, *(path.read_text() for path in sources)]).encode()).hexdigest()
-    path = ROOT / "build" / "stand-in" / f"{digest[:16]}.so"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path.parent / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            _compile(path, targets)
-    loaded = ctypes.CDLL(str(path))
+    if not (cutlass := list(importlib.metadata.distributions(name="nvidia-cutlass"))):
+        pytest.skip("the stand-in needs nvidia-cutlass")
+    flags = ["-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-O1"]
+    flags += [f"-I{extension.SOURCES}", "-isystem", cutlass[0].locate_file("cutlass_library/source/include")]
+    flags += [f"-gencode=arch=compute_{target},code=sm_{target}" for target in extension.built_targets()]
+    headers = [next(extension.SOURCES.glob(f"**/sm100/{name}")) for name in ("arguments.cuh", "gemms.h")]
+    loaded = ctypes.CDLL(shared_library(SOURCE, *flags, headers=headers))
     loaded.StandIn.restype = loaded.ControlsAddress.restype = ctypes.c_void_p
     return loaded
 
@@ -76,12 +58,17 @@ def scale_offsets(scaling, rows, depth):
     return offsets
 
 
+def gemm_table():
+    """The extension's own table of GEMMs, as addresses by scaling and output type."""
+    return np.ctypeslib.as_array((ctypes.c_uint64 * 3 * 3).from_address(extension.kernels().sm100_gemm_table()))
+
+
 @contextlib.contextmanager
 def standing_in():
     """Yields the stand-in's controls. No format has been checked yet."""
     controls = Controls.from_address(library().ControlsAddress())
     ctypes.memset(ctypes.addressof(controls), 0, ctypes.sizeof(controls))
-    table = np.ctypeslib.as_array((ctypes.c_uint64 * 3 * 3).from_address(extension.kernels().sm100_gemm_table()))
+    table = gemm_table()
     original, capability, targets = table.copy(), extension.capability, extension.built_targets()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extension, "capability", lambda tensor: 100 if capability(tensor) else 0)

@@ -2,46 +2,26 @@
 
 import contextlib
 import ctypes
-import fcntl
 import functools
-import hashlib
 import os
-import subprocess
 import types
 from pathlib import Path
 
 import paddle
 
 from paddle_moe import extension
-from paddle_moe.build import find_nvcc
-from tests.equipment import ROOT
+from tests.equipment.compiling import shared_library
 
 HERE = Path(__file__).parent
-BUILD = ROOT / "build" / "probes"
 
 
 @functools.cache
 def libraries():
     """The paths of probes.cu and fences.cc as libraries."""
     site = Path(paddle.__file__).parent
-    sources = HERE / "probes.cu", HERE / "fences.cc"
-    digest = hashlib.sha256(b"".join([bytes(site), *map(Path.read_bytes, sources)])).hexdigest()[:16]
-    folder = BUILD / digest
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{source.stem}.so" for source in sources]
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "done").exists():
-            nvcc = [find_nvcc(), "-std=c++17", "-shared", "-cudart=shared", "-arch=native", "-Xcompiler=-fPIC", "-w"]
-            with_paddle = [f"-I{site}/include", f"-I{site}/include/third_party", f"-L{site}/libs"]
-            flags = [], [*with_paddle, "-lphi_core", "-lcommon"]
-            compilers = [
-                subprocess.Popen([*nvcc, source, *more, "-o", path])
-                for source, more, path in zip(sources, flags, paths, strict=True)
-            ]
-            assert [compiler.wait() for compiler in compilers] == [0, 0], "the probes did not compile"
-            (folder / "done").touch()
-    return paths
+    with_paddle = f"-I{site}/include", f"-I{site}/include/third_party", f"-L{site}/libs", "-lphi_core", "-lcommon"
+    probes = shared_library(HERE / "probes.cu", "-arch=native", "-w")
+    return probes, shared_library(HERE / "fences.cc", "-w", *with_paddle)
 
 
 @functools.cache
@@ -100,6 +80,17 @@ def sms_held(spared):
     finally:
         left = _count("release_sms")
     assert left <= spared, "the work did not end until the other kernel gave up its SMs"
+
+
+def copy_late(device, pairs):
+    """Fills each target from its source, in a kernel that lets the next one start some milliseconds before that."""
+    pairs = [(target, source) for target, source in pairs if target.size]
+    copies = [(to.data_ptr(), source.data_ptr(), int(to.size) * to.element_size()) for to, source in pairs]
+    _call("copy_late", (ctypes.c_int64 * 3 * len(copies))(*copies), len(copies), _stream(device))
+
+
+def plant_early_read(device, target, source):
+    _call("plant_early_read", target.data_ptr(), source.data_ptr(), _stream(device))
 
 
 def plant_store(device, address):

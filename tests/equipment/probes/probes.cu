@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <set>
 #include <string>
@@ -38,6 +39,39 @@ __global__ void HoldKernel(volatile Board* board, int party) {
     __nanosleep(5000);
   }
   atomicAdd_system(const_cast<unsigned*>(&board->left), 1);
+}
+
+struct Copy {
+  uint8_t* target;
+  const uint8_t* source;
+  int64_t bytes;
+};
+
+struct Copies {
+  static constexpr int kMost = 32;
+  int count;
+  Copy each[kMost];
+};
+
+// As rude as CUDA allows: the next kernel may start at once, and only waiting for this one keeps it from stale inputs.
+__global__ void LateCopyKernel(const Copies copies) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  for (const long long start = clock64(); clock64() - start < 10'000'000;) __nanosleep(1000);
+  for (int index = 0; index < copies.count; ++index) {
+    const Copy copy = copies.each[index];
+    for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < copy.bytes; i += gridDim.x * blockDim.x) {
+      copy.target[i] = copy.source[i];
+    }
+  }
+}
+
+__global__ void PlantedEarlyReadKernel(uint8_t* target, const volatile uint8_t* source) {
+  *target = *source;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 __global__ void PlantedStoreKernel(uint8_t* address) { *address = 1; }
@@ -109,6 +143,21 @@ int release_sms(unsigned long long* blocks_that_had_left) {
   *blocks_that_had_left = TheBoard().left;
   TheBoard().released[1] = 1;
   return cudaDeviceSynchronize();
+}
+
+int copy_late(const void* each, int count, cudaStream_t stream) {
+  if (count > Copies::kMost) return cudaErrorInvalidValue;
+  Copies copies{count};
+  std::copy_n(static_cast<const Copy*>(each), count, copies.each);
+  LateCopyKernel<<<16, 256, 0, stream>>>(copies);
+  return cudaGetLastError();
+}
+
+int plant_early_read(uint8_t* target, const uint8_t* source, cudaStream_t stream) {
+  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{1, 1, 0, stream, &dependent, 1};
+  return cudaLaunchKernelEx(&config, PlantedEarlyReadKernel, target, source);
 }
 
 int plant_store(uint8_t* address, cudaStream_t stream) {
