@@ -1,6 +1,5 @@
 """Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +7,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.base.core import set_eval_frame
-from paddle.base.framework import _dygraph_place_guard
 from paddle.jit.marker import force_dynamic, unified
 
-from paddle_moe import extension
+from paddle_moe import extension, places
 
 
 class _NoBackward(paddle.autograd.PyLayer):
@@ -39,10 +37,7 @@ def call_kernel(name: str, *args: Any) -> Any:
 
 
 def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
-    # A reference makes its constants on the default device, which may be a GPU.
-    on_cpu = isinstance(args[0], Tensor) and args[0].place.is_cpu_place()
-    device = _dygraph_place_guard(paddle.CPUPlace()) if on_cpu else contextlib.nullcontext()
-    with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    with places.as_default(places.place_of(args[0])), paddle.no_grad(), paddle.amp.auto_cast(enable=False):
         return reference(*args)
 
 

@@ -13,6 +13,7 @@ from types import ModuleType
 import paddle
 
 from paddle_moe.checks import KERNELS
+from paddle_moe.places import as_default, eagerly, place_of
 from paddle_moe.version import VERSION
 
 LIBRARY = Path(__file__).with_name("_kernels.so")
@@ -76,11 +77,6 @@ def check_served(capability: int, built: Collection[str]) -> None:
         raise RuntimeError(f"The kernels were built for {targets}, but this GPU is sm{capability}. {HOW_TO_BUILD}")
 
 
-def place_of(tensor: paddle.Tensor) -> paddle.base.core.Place:
-    """While a static graph is traced, tensors have no place and the default device counts."""
-    return tensor.place if isinstance(tensor, paddle.Tensor) else paddle.framework._current_expected_place_()
-
-
 _capabilities: dict[int | str, int] = {}
 
 
@@ -96,8 +92,8 @@ def capability(tensor: paddle.Tensor) -> int:
 
 
 def _ask_cuda(place: paddle.base.core.Place) -> int:
-    with paddle.base.dygraph.guard():  # Its `place` argument is ignored when it comes from a tensor.
-        probe = paddle.empty([1], "uint8", device=place)  # The guard takes a tensor's place for the default device.
+    with eagerly(), as_default(place):
+        probe = paddle.empty([1], "uint8")
     # A device plug-in may be any maker's, so only CUDA can tell whether the memory is its own.
     is_cuda = probe.place.is_gpu_place() and not paddle.is_compiled_with_rocm()
     if not (is_cuda or (probe.place.is_custom_place() and is_built())):

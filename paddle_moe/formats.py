@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_moe import dispatch, extension
+from paddle_moe import dispatch, extension, places
 from paddle_moe.checks import FP8
+from paddle_moe.finite import check_finite
 from paddle_moe.reference import fp8, fp8_weights, int8, nvfp4
 
 
@@ -74,18 +75,26 @@ class WeightFormat(ABC):
 
     def quantize(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
         """From float [experts, 2 * width, hidden] and [experts, hidden, width]. Gate and up share no scale."""
+        with places.as_default(down.place):
+            check_finite("The gate and up weights", gate_up)
+            check_finite("The down weights", down)
+        return self._quantize_experts(gate_up, down)
+
+    def _quantize_experts(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
         count, hidden, width = down.shape
-        with paddle.no_grad():
+        with paddle.no_grad(), places.as_default(down.place):
             tensors = *self._quantize(gate_up.reshape([2 * count, width, hidden])), *self._quantize(down)
             specs = self.specs(count, hidden, width)
             return tuple(tensor.reshape(spec.shape) for tensor, spec in zip(tensors, specs, strict=True))
 
     def quantize_for_export(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
-        """The same, within what other engines can load."""
-        return self.quantize(gate_up, down)
+        """The same, within what other engines can load, and unchecked."""
+        return self._quantize_experts(gate_up, down)
 
     def dequantize(self, experts: Experts, index: int) -> tuple[paddle.Tensor, paddle.Tensor]:
         """One expert's float32 gate-up [2 * width, hidden] and down [hidden, width] matrices."""
+        if experts[0].dtype == FP8 and not isinstance(experts[0], paddle.Tensor):  # A static graph cannot slice FP8.
+            experts = tuple(tensor.astype("bfloat16") if tensor.dtype == FP8 else tensor for tensor in experts)
         tensors, split = [tensor[index : index + 1] for tensor in experts], len(experts) // 2
         halves = [tensor.reshape([2, -1, *tensor.shape[2:]]) for tensor in tensors[:split]]
         return self._dequantize(*halves).flatten(0, 1), self._dequantize(*tensors[split:])[0]
@@ -220,6 +229,11 @@ class Nvfp4Format(WeightFormat):
 
     def _quantize(self, matrices: paddle.Tensor) -> list[paddle.Tensor]:
         return _quantize(matrices, self.encoding, nvfp4.quantize_weights)
+
+    def check_values(self, state: Mapping[str, paddle.Tensor]) -> None:
+        for name, scales in state.items():
+            if name.endswith("weight_scale") and ((scales.cpu().numpy() & 0x7F) == 0x7F).any():
+                raise ValueError(f"{name} must be finite, but has a NaN")
 
     def quantize_for_export(self, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
         """vLLM and SGLang apply gate's global scale to up too, so the two share one."""

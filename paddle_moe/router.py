@@ -20,7 +20,8 @@ def split_terms(weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         terms.append(rest.astype("bfloat16").astype("float32"))
         rest = rest - terms[-1]
         used += bool((rest != 0).any())
-    return paddle.stack(terms).astype("bfloat16"), paddle.to_tensor([min(used, TERMS)], "int32", weight.place)
+    used_terms = paddle.full([1], min(used, TERMS), "int32", device=weight.place)
+    return paddle.stack(terms).astype("bfloat16"), used_terms
 
 
 def join_terms(terms: paddle.Tensor) -> paddle.Tensor:

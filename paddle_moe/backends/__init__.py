@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_moe import extension
+from paddle_moe import extension, places
 from paddle_moe.backends import cpu, reference, self_check, sm100
 from paddle_moe.backends.kernels import PORTABLE, SM90
 from paddle_moe.checks import check_choice
@@ -87,7 +87,7 @@ def choice_for(requested: str, tensor: paddle.Tensor, weight_format: str | None 
     """`choose_backend` where `tensor` is. On sm100, the first call for a format checks its kernels."""
     # The reference runs on a GPU that has no kernels, so it does not ask.
     capability = 0 if requested == "reference" else extension.capability(tensor)
-    device = Device(capability, not capability and extension.place_of(tensor).is_cpu_place())
+    device = Device(capability, not capability and places.place_of(tensor).is_cpu_place())
     built = extension.built_targets() if capability else ["cpu"] if device.is_cpu and cpu.is_built() else []
     return choose_backend(requested, device, weight_format, built, lambda name: self_check.fault(name, tensor))
 

@@ -78,8 +78,8 @@ def _add_experts(
     )
 
 
-def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
-    terms, count = router.used_terms.item(), config.num_experts
+def _choose(x: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+    tokens, terms, count = moe.exact_rows(x).contiguous(), router.used_terms.item(), config.num_experts
     logits = _linear(tokens, _matrices(Encoding.BF16, terms * count, config.hidden_size, [router.terms]), exact=True)
     if terms > 1:
         first, *smaller = paddle.split(logits, terms, axis=1)
@@ -102,7 +102,7 @@ def pack(config: MoEConfig, weight_format: WeightFormat, experts: Experts) -> Ex
 
 @_instead_of(moe.route)
 def route(x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
-    return [moe.shaped_like(chosen, x) for chosen in _choose(_token_rows(x), config, router)]
+    return [moe.shaped_like(chosen, x) for chosen in _choose(x, config, router)]
 
 
 @_instead_of(moe.experts)
@@ -146,7 +146,7 @@ def forward(
 ) -> paddle.Tensor:
     tokens = _token_rows(x)
     total = paddle.zeros_like(tokens)
-    _add_experts(total, tokens, *_choose(tokens, config, router), config, weight_format, routed, activation_scales)
+    _add_experts(total, tokens, *_choose(x, config, router), config, weight_format, routed, activation_scales)
     if shared is not None:
         choice = paddle.zeros([len(tokens), 1], "int64"), paddle.ones([len(tokens), 1], "float32")
         _add_experts(total, tokens, *choice, config, weight_format, shared, activation_scales)

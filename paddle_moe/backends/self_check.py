@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_moe import extension
+from paddle_moe import extension, places
 from paddle_moe.backends import sm100
 from paddle_moe.backends.kernels import PORTABLE, KernelBackend
 from paddle_moe.config import MoEConfig
@@ -113,9 +113,9 @@ def fault(name: str, beside: paddle.Tensor) -> str | None:
     if _is_turned_off():
         return f"are turned off by {SWITCH}"
     if name not in _faults:
-        place = extension.place_of(beside)
-        with paddle.base.dygraph.guard():
-            if extension.kernels().is_capturing(paddle.empty([1], "uint8", device=place)):
+        place = places.place_of(beside)
+        with places.eagerly(), places.as_default(place):
+            if extension.kernels().is_capturing(paddle.empty([1], "uint8")):
                 return "cannot be checked while a CUDA graph is captured"
             _faults[name] = call_reference(_find_fault, name, place)
         if _faults[name]:

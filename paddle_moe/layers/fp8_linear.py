@@ -1,13 +1,17 @@
 """A linear layer in block FP8."""
 
+import math
+
 import paddle
 
+from paddle_moe import places
 from paddle_moe.backends import BACKENDS, cpu
-from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
+from paddle_moe.checks import FLOAT_TYPES, MAX_PAIRS, check_choice, check_int, check_tensor
 from paddle_moe.config import WIDTH_MULTIPLE
 from paddle_moe.dispatch import call_kernel, call_reference, untraced, without_backward
+from paddle_moe.finite import check_finite
 from paddle_moe.formats import TensorSpec, quantize_fp8
-from paddle_moe.layers.quantized import QuantizedLayer, State
+from paddle_moe.layers.quantized import QuantizedLayer, State, check_call_device
 from paddle_moe.reference import gemm
 from paddle_moe.reference.fp8 import num_blocks
 
@@ -34,10 +38,7 @@ class FP8Linear(QuantizedLayer):
         check_choice("bias_attr", bias_attr, (None, True, False))
         super().__init__(backend)
         self.in_features, self.out_features, self._has_bias = in_features, out_features, bias_attr is not False
-        if _state is None:
-            self._adopt_zeros()
-        else:
-            self._adopt(_state)
+        self._fill(_state)
 
     @classmethod
     def from_linear(cls, linear: paddle.nn.Linear, backend: str = "auto") -> "FP8Linear":
@@ -46,10 +47,13 @@ class FP8Linear(QuantizedLayer):
             raise TypeError(f"linear must be a paddle.nn.Linear, not {type(linear).__name__}")
         in_features, out_features = check_tensor("linear.weight", linear.weight, FLOAT_TYPES, ("in", "out"))
         _check_features(in_features, out_features)
-        codes, scales = quantize_fp8(linear.weight.detach().T.unsqueeze(0))
-        state = {"weight": codes[0], "weight_scale_inv": scales[0]}
-        if linear.bias is not None:
-            state["bias"] = linear.bias.detach().astype("float32").clone()
+        with places.as_default(linear.weight.place):
+            check_finite("linear.weight", linear.weight)
+            codes, scales = quantize_fp8(linear.weight.detach().T.unsqueeze(0))
+            state = {"weight": codes[0], "weight_scale_inv": scales[0]}
+            if linear.bias is not None:
+                check_tensor("linear.bias", linear.bias, FLOAT_TYPES, [out_features], linear.weight)
+                state["bias"] = linear.bias.detach().astype("float32").clone()
         return cls(in_features, out_features, bias_attr="bias" in state, backend=backend, _state=state)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -76,9 +80,15 @@ class FP8Linear(QuantizedLayer):
 
 @untraced
 def _forward(layer: FP8Linear, x: paddle.Tensor) -> paddle.Tensor:
+    if layer._watches:
+        layer._load_writes()
     shape = check_tensor("x", x, FLOAT_TYPES, beside=layer._anchor())
     if not shape or shape[-1] != layer.in_features:
         raise ValueError(f"x must have shape [..., {layer.in_features}], not {list(shape)}")
+    if not isinstance(x, paddle.Tensor):
+        check_call_device(layer)
+    elif (rows := math.prod(shape) // shape[-1]) > MAX_PAIRS:
+        raise ValueError(f"x has {rows} rows, but one call takes at most {MAX_PAIRS}")
     tensors = x, layer.weight, layer.weight_scale_inv, layer.bias if layer._has_bias else None
     if layer.backend == "reference":
         return without_backward(call_reference, gemm.fp8_linear, *tensors)

@@ -10,13 +10,14 @@ from typing import Any
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import checkpoints
+from paddle_moe import checkpoints, places
 from paddle_moe.backends import BACKENDS
 from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import untraced, without_backward
 from paddle_moe.formats import FORMATS, Experts, TensorSpec
-from paddle_moe.layers.quantized import QuantizedLayer, State, as_stored
+from paddle_moe.layers.quantized import QuantizedLayer, State, as_borrowed, as_stored, check_call_device
+from paddle_moe.layers.watch import Watch
 from paddle_moe.parallel import deepep, modes
 from paddle_moe.parallel.collectives import agreed
 from paddle_moe.parallel.local import LocalExperts
@@ -63,10 +64,7 @@ class FusedMoE(QuantizedLayer):
         self.shard = _shard or Shard.of(config, group, parallel)
         self._has_router = _state is None or _ROUTER in _state
         self._slots = config.top_k + -(-config.shared_intermediate_size // config.intermediate_size)
-        if _state is None:
-            self._adopt_zeros()
-        else:
-            self._adopt(_state)
+        self._fill(_state)
 
     @classmethod
     @agreed
@@ -102,19 +100,20 @@ class FusedMoE(QuantizedLayer):
         hidden, width, shared_width = config.hidden_size, config.intermediate_size, config.shared_intermediate_size
         check_tensor("gate_up", gate_up, FLOAT_TYPES, [config.num_experts, 2 * width, hidden])
         check_tensor("down", down, FLOAT_TYPES, [config.num_experts, hidden, width], gate_up)
-        state = _router_state(config, router, selection_bias, gate_up)
-        state |= _activation_state(weight_format, activation_scales, gate_up)
         kind, shard = FORMATS[weight_format], Shard.of(config, group, parallel)
         if _wants_shared(
             config, shared_gate_up is not None or shared_down is not None, "shared_gate_up and shared_down"
         ):
             check_tensor("shared_gate_up", shared_gate_up, FLOAT_TYPES, [2 * shared_width, hidden], gate_up)
             check_tensor("shared_down", shared_down, FLOAT_TYPES, [hidden, shared_width], gate_up)
-        if shard.shared_width:
-            shared = shard.quantize_shared(kind, shared_gate_up, shared_down)
-            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
-        if shard.has_routed:
-            state.update(zip(kind.names, shard.quantize(kind, gate_up, down), strict=True))
+        with places.as_default(gate_up.place):
+            state = _router_state(config, router, selection_bias, gate_up)
+            state |= _activation_state(weight_format, activation_scales, gate_up)
+            if shard.shared_width:
+                shared = shard.quantize_shared(kind, shared_gate_up, shared_down)
+                state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
+            if shard.has_routed:
+                state.update(zip(kind.names, shard.quantize(kind, gate_up, down), strict=True))
         return cls(config, weight_format, backend, _state=state, _shard=shard)
 
     @classmethod
@@ -151,10 +150,15 @@ class FusedMoE(QuantizedLayer):
             given.update((f"shared[{index}]", tensor) for index, tensor in enumerate(shared or ()))
         specs = _expert_specs(Shard.of(config), "fp8").items()
         state = {
-            name: as_stored(argument, tensor, spec, gate_up)
+            name: as_borrowed(argument, tensor, spec, gate_up)
             for (name, spec), (argument, tensor) in zip(specs, given.items(), strict=True)
         }
-        return cls(config, "fp8", backend, _state=state | _router_state(config, router, selection_bias, gate_up))
+        with places.as_default(gate_up.place):
+            layer = cls(config, "fp8", backend, _state=state | _router_state(config, router, selection_bias, gate_up))
+        for name, tensor in zip([*state, _ROUTER, _BIAS], [*given.values(), router, selection_bias], strict=True):
+            if tensor is not None:
+                layer._watches.append(Watch(name, tensor, None))
+        return layer
 
     @classmethod
     @agreed
@@ -186,13 +190,14 @@ class FusedMoE(QuantizedLayer):
         cls, stored: checkpoints.StoredLayer, weight_format: str, backend: str, shard: Shard | None = None
     ) -> "FusedMoE":
         kind, router, shard = FORMATS[weight_format], stored.router(), shard or Shard.of(stored.config)
-        state = _router_state(stored.config, router, stored.selection_bias(), router)
-        state |= _activation_state(weight_format, stored.activation_scales() if kind.calibrated else None, router)
-        if shard.has_routed:
-            state.update(zip(kind.names, shard.read(stored, kind), strict=True))
-        if shard.shared_width:
-            shared = shard.read_shared(stored, kind)
-            state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
+        with places.as_default(router.place):
+            state = _router_state(stored.config, router, stored.selection_bias(), router)
+            state |= _activation_state(weight_format, stored.activation_scales() if kind.calibrated else None, router)
+            if shard.has_routed:
+                state.update(zip(kind.names, shard.read(stored, kind), strict=True))
+            if shard.shared_width:
+                shared = shard.read_shared(stored, kind)
+                state.update((_SHARED + name, tensor[0]) for name, tensor in zip(kind.names, shared, strict=True))
         return cls(stored.config, weight_format, backend, _state=state, _shard=shard)
 
     def forward(self, x: paddle.Tensor, capacity: int | None = None) -> paddle.Tensor:
@@ -258,6 +263,8 @@ class FusedMoE(QuantizedLayer):
         super()._load(state)
 
     def _check_values(self, state: State) -> None:
+        # An infinite bias bars an expert, or forces it.
+        super()._check_values(state | ({_BIAS: state[_BIAS].clip(-1, 1)} if self._has_router else {}))
         FORMATS[self.weight_format].check_values(state)
 
     def _pack(self, state: State) -> State:
@@ -278,8 +285,7 @@ class FusedMoE(QuantizedLayer):
         if _ACTIVATION_SCALES in state:
             buffers[_ACTIVATION_SCALES] = state[_ACTIVATION_SCALES]
         if self.shard.parallel:
-            place = next((tensor.place for tensor in state.values()), None)
-            buffers[_BOUNDS] = paddle.to_tensor(self.shard.bounds, "float32", place)
+            buffers[_BOUNDS] = paddle.to_tensor(self.shard.bounds, "float32")
         self._buffer_names = buffer_names
         return buffers
 
@@ -330,6 +336,10 @@ class FusedMoE(QuantizedLayer):
 
     def _count_tokens(self, x: paddle.Tensor, slots: int) -> int:
         """Check `x`; the count is negative if a static graph leaves it open."""
+        if self._watches:
+            self._load_writes()
+        if not isinstance(x, paddle.Tensor) and isinstance(x, paddle.pir.Value):
+            check_call_device(self)
         shape = check_tensor("x", x, FLOAT_TYPES, beside=self._anchor())
         if not shape or shape[-1] != self.config.hidden_size:
             raise ValueError(f"x must have shape [..., {self.config.hidden_size}], not {list(shape)}")
@@ -393,6 +403,7 @@ def _experts(
 
 @untraced
 def _deepep(method: Callable[..., paddle.Tensor], layer: FusedMoE, *received: Any) -> paddle.Tensor:
+    layer._load_writes()
     return method(layer._local(layer._anchor()), *received)
 
 

@@ -38,6 +38,8 @@ class PagedAttention(paddle.nn.Layer):
         check_choice("layout", layout, core.LAYOUTS)
         check_choice("backend", backend, core.BACKENDS)
         if rotary_dim is not None:
+            if rope_style is None:
+                raise ValueError(f"rotary_dim must be None when rope_style is None, not {rotary_dim!r}")
             check_int("rotary_dim", rotary_dim, 16, head_dim, multiple_of=16)
         if sliding_window is not None:
             check_int("sliding_window", sliding_window, 1, core.LONGEST)

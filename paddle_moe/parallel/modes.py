@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from paddle_moe import places
 from paddle_moe.backends import BACKENDS
 from paddle_moe.checks import MAX_PAIRS, check_int
 from paddle_moe.parallel import collectives
@@ -17,22 +18,24 @@ from paddle_moe.router import Router
 def forward(x: paddle.Tensor, local: LocalExperts, router: Router, capacity: int | None) -> paddle.Tensor:
     _check_call(x, local, capacity)
     shard, backend = local.shard, BACKENDS[local.backend]
-    if shard.parallel == "expert":
-        ids, weights = backend.route(x, shard.config, router)
-        return _across_experts(x, ids, weights, local, capacity, with_shared=True)
-    if local.routed is None:
-        return _sum_of_slices(paddle.zeros_like(x), local)
-    weights = local.weight_format, router, local.routed, local.shared, local.activation_scales
-    return _sum_of_slices(backend.forward(x, shard.routed_config, *weights), local)
+    with places.as_default(x.place):
+        if shard.parallel == "expert":
+            ids, weights = backend.route(x, shard.config, router)
+            return _across_experts(x, ids, weights, local, capacity, with_shared=True)
+        if local.routed is None:
+            return _sum_of_slices(paddle.zeros_like(x), local)
+        weights = local.weight_format, router, local.routed, local.shared, local.activation_scales
+        return _sum_of_slices(backend.forward(x, shard.routed_config, *weights), local)
 
 
 def experts(
     x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, local: LocalExperts, capacity: int | None
 ) -> paddle.Tensor:
     _check_call(x, local, capacity)
-    if local.shard.parallel == "expert":
-        return _across_experts(x, ids, weights, local, capacity, with_shared=False)
-    return _sum_of_slices(local.experts(x, ids, weights), local)
+    with places.as_default(x.place):
+        if local.shard.parallel == "expert":
+            return _across_experts(x, ids, weights, local, capacity, with_shared=False)
+        return _sum_of_slices(local.experts(x, ids, weights), local)
 
 
 def settings(local: LocalExperts, router: Router | None) -> dict[str, Any]:
@@ -79,9 +82,11 @@ def _across_experts(
         check_int("capacity", capacity, 1, MAX_PAIRS // (choices * group.nranks))
         if num_tokens > capacity:
             raise ValueError(f"x has {num_tokens} tokens, but capacity is {capacity}")
+    elif paddle.base.core.is_cuda_graph_capturing():
+        raise ValueError("capacity must be given while a CUDA graph is captured, since the host cannot wait for counts")
     tokens, ids, weights = (_as_rows(tensor, num_tokens) for tensor in (x, ids, weights))
     layout = message_layout(_payload_of(local), config.hidden_size, choices)
-    messages, counts, places = local.run(
+    messages, counts, positions = local.run(
         "pack_messages", tokens, ids, weights, layout, config.num_experts, group.nranks, capacity or 0
     )
 
@@ -106,7 +111,7 @@ def _across_experts(
         replies = local.quantized_experts(codes, scales, local_ids, local_weights, expected_rows)
     replies = collectives.all_to_all(replies, received, sent, group)
     shared = local.shared_expert(tokens) if with_shared and local.shared is not None and num_tokens else None
-    return local.run("add_replies", replies, places, shared, x)
+    return local.run("add_replies", replies, positions, shared, x)
 
 
 def _as_rows(tensor: paddle.Tensor, count: int) -> paddle.Tensor:

@@ -1,7 +1,5 @@
 """FP8 weights with one float32 scale for each 128 x 128 block."""
 
-import math
-
 import paddle
 import paddle.nn.functional as F
 
@@ -9,8 +7,9 @@ from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, num_blocks, split_blocks, t
 from paddle_moe.reference.tensors import look_up
 
 _LEAST_AMAX = 1e-4
-_MAGNITUDES = [code / 512 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)] + [math.nan]
+_MAGNITUDES = [code / 512 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)] + [0.0]
 _CODE_VALUES = _MAGNITUDES + [-magnitude for magnitude in _MAGNITUDES]
+_CODE_DIVISORS = ([1.0] * 127 + [0.0]) * 2
 
 
 def _as_blocks(matrices: paddle.Tensor) -> paddle.Tensor:
@@ -50,15 +49,17 @@ def quantize_ue8m0(weights: paddle.Tensor) -> list[paddle.Tensor]:
 
 
 def code_values(codes: paddle.Tensor) -> paddle.Tensor:
-    """uint8 e4m3 codes as float32."""
+    """The bytes of e4m3 codes as float32."""
     if isinstance(codes, paddle.Tensor):
         return codes.view("float8_e4m3fn").astype("float32")
-    return look_up(_CODE_VALUES, codes)  # A static graph has no views.
+    codes = codes.astype("uint8")
+    # A static graph has no views, and a saved one cannot hold a NaN constant: NaN's codes give 0 / 0.
+    return look_up(_CODE_VALUES, codes) / look_up(_CODE_DIVISORS, codes)
 
 
 def dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
     count, rows, depth = codes.shape
-    values = code_values(codes) if codes.dtype == paddle.uint8 else codes
+    values = code_values(codes) if codes.dtype in (paddle.uint8, paddle.int8) else codes
     # Paddle broadcasts quickly only along the last axis.
     row_scales = scales.unsqueeze(2).tile([1, 1, BLOCK, 1]).flatten(1, 2)[:, :rows].reshape([count * rows, -1, 1])
     return (split_blocks(values.flatten(0, 1)) * row_scales).reshape([count, rows, -1])[:, :, :depth]

@@ -13,10 +13,14 @@ from paddle_moe.reference.tensors import length_of
 from paddle_moe.router import Router, join_terms
 
 
+def exact_rows(x: paddle.Tensor) -> paddle.Tensor:
+    """[..., hidden] as float32 [tokens, hidden], which is what the router sees."""
+    return (x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)).astype("float32")
+
+
 def token_rows(x: paddle.Tensor) -> paddle.Tensor:
-    """[..., hidden] as float32 [tokens, hidden], holding 16-bit values."""
-    rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
-    return round_to(rows, "bfloat16" if x.dtype == paddle.float32 else x.dtype)
+    """The same with 16-bit values, which is what the experts see."""
+    return round_to(exact_rows(x), "bfloat16") if x.dtype == paddle.float32 else exact_rows(x)
 
 
 def shaped_like(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
@@ -30,8 +34,8 @@ def choose(logits: paddle.Tensor, config: MoEConfig, bias: paddle.Tensor) -> tup
     return routing.route(logits, bias, *rule, config.routed_scaling_factor)
 
 
-def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
-    return choose(paddle.matmul(tokens, join_terms(router.terms), transpose_y=True), config, router.bias)
+def _choose(x: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+    return choose(paddle.matmul(exact_rows(x), join_terms(router.terms), transpose_y=True), config, router.bias)
 
 
 def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor, limit: float | None) -> list[paddle.Tensor]:
@@ -109,7 +113,7 @@ def unquantized(
 
 
 def route(x: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
-    return [shaped_like(chosen, x) for chosen in _choose(token_rows(x), config, router)]
+    return [shaped_like(chosen, x) for chosen in _choose(x, config, router)]
 
 
 def experts(
@@ -138,7 +142,7 @@ def forward(
 ) -> paddle.Tensor:
     tokens, (token_scale, hidden_scale) = token_rows(x), _each_scale(activation_scales)
     inputs = weight_format.round_activations(tokens, token_scale)
-    total = experts_on_rounded(inputs, *_choose(tokens, config, router), config, weight_format, routed, hidden_scale)
+    total = experts_on_rounded(inputs, *_choose(x, config, router), config, weight_format, routed, hidden_scale)
     if shared is not None:
         total = total + apply_expert(config, weight_format, hidden_scale, shared, inputs, 0)
     return shaped_like(total, x).astype(x.dtype)

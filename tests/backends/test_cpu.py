@@ -3,6 +3,7 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -111,7 +112,7 @@ def test_every_fp8_code_is_decoded(lanes):
     codes = paddle.to_tensor(np.pad(np.arange(256, dtype=np.uint8)[:, None], [(0, 0), (0, 15)]))
     layer = FP8Linear(16, 256, bias_attr=False)
     layer.set_state_dict({"weight": codes, "weight_scale_inv": paddle.ones([2, 1])})
-    expected = np.array(fp8_weights._CODE_VALUES, np.float32) * 448
+    expected = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32) * 448
     np.testing.assert_array_equal(layer(paddle.full([1, 16], 448.0)).numpy()[0], expected)
 
 

@@ -8,55 +8,19 @@ import paddle
 import pytest
 from paddle.amp.auto_cast import amp_initialize
 
-from paddle_moe import FP8Linear, FusedMoE, MoEConfig, timing
+from paddle_moe import timing
 from paddle_moe.formats import CODE_TYPES, FORMATS
-from tests.equipment.moe_cases import float_weights, make_layer, tensor, tokens
+from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, blank, filled, parent_of, state_of
+from tests.equipment.moe_cases import array, assert_matches, float_weights, tokens
 from tests.equipment.op_checks import assert_same_bits
 
-CONFIG = MoEConfig(144, 48, 4, 2, shared_intermediate_size=160)
-KINDS = [*FORMATS, "FP8Linear"]
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.parametrize("kind", KINDS)]
-
-
-def blank(kind, device):
-    paddle.set_device(device)
-    layer = FP8Linear(144, 144) if kind == "FP8Linear" else FusedMoE(CONFIG, kind)
-    paddle.set_device("cpu")
-    return layer
-
-
-@functools.cache
-def state_of(kind, seed=0):
-    if kind == "FP8Linear":
-        paddle.seed(seed)
-        linear = paddle.nn.Linear(144, 144, bias_attr=paddle.nn.initializer.Normal())
-        return FP8Linear.from_linear(linear).state_dict()
-    state = make_layer(CONFIG, seed=seed, weight_format=kind).state_dict()
-    return state | ({"activation_scales": tensor([(7 + seed) / 2688] * 2, "float32")} if "w4a4" in kind else {})
-
-
-def filled(kind, device, seed=0):
-    layer = blank(kind, device)
-    layer.set_state_dict(state_of(kind, seed))
-    return layer
-
-
-def parent_of(layer):
-    return paddle.nn.Sequential(paddle.nn.Identity(), paddle.nn.Sequential(layer))
 
 
 def load(layer, state, through_parent):
     if through_parent:
         return parent_of(layer).set_state_dict({f"1.0.{name}": value for name, value in state.items()})
     return layer.set_state_dict(state)
-
-
-def assert_holds(layer, kind, device, seed=0):
-    state, x = layer.state_dict(), tokens(CONFIG, 5).to(device)
-    assert list(state) == list(state_of(kind, seed))
-    for name, value in state_of(kind, seed).items():
-        assert_same_bits(state[name], value)
-    assert_same_bits(layer(x), filled(kind, device, seed)(x))
 
 
 @pytest.mark.parametrize("as_numpy", [False, True])
@@ -138,10 +102,19 @@ def test_a_layer_is_made_alike_under_any_default_dtype(device, kind):
     assert_holds(layer, kind, device)
 
 
-def test_float32_is_rounded_to_bf16_and_comes_back_as_float32(device, kind):
+def test_float32_is_rounded_to_bf16_for_the_products_and_comes_back_as_float32(device, kind):
     layer, x = filled(kind, device), tokens(CONFIG, 5, "float32")
-    assert layer(x.to(device)).dtype == paddle.float32
-    assert_same_bits(layer(x.to(device)), layer(x.astype("bfloat16").astype("float32").to(device)))
+    x, rounded = x.to(device), x.astype("bfloat16").astype("float32").to(device)
+    assert layer(x).dtype == paddle.float32
+    if kind in FORMATS:
+        layer = functools.partial(layer.experts, topk_ids=layer.route(x)[0], topk_weights=layer.route(x)[1])
+    assert_same_bits(layer(x), layer(rounded))
+
+
+def test_a_saved_program_loads(tmp_path, kind):
+    model, x = parent_of(filled(kind, "cpu")), tokens(CONFIG, 5, "float32")
+    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, 144], "float32")])
+    assert_matches(array(paddle.jit.load(str(tmp_path / "model"))(x)), array(model(x)))
 
 
 def test_a_copy_has_weights_of_its_own(device, kind):

@@ -7,9 +7,10 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import FusedMoE, MoEConfig, timing
+from paddle_moe import FP8Linear, FusedMoE, MoEConfig, timing
 from paddle_moe.backends import BACKENDS
 from paddle_moe.formats import FORMATS
+from paddle_moe.reference import fp8_weights
 from tests.equipment.moe_cases import (
     DEEPSEEK,
     ERNIE,
@@ -92,6 +93,9 @@ def test_bad_calls_are_refused(device):
 
 
 def test_too_many_tokens_are_refused(monkeypatch):
+    monkeypatch.setattr("paddle_moe.layers.fp8_linear.MAX_PAIRS", 4)
+    with pytest.raises(ValueError, match="x has 5 rows, but one call takes at most 4"):
+        FP8Linear(512, 8)(tokens(QWEN, 5))
     monkeypatch.setattr("paddle_moe.layers.fused_moe.MAX_PAIRS", 16)
     with pytest.raises(ValueError, match="x has 5 tokens, but one call takes at most 4"):
         shared_layer(QWEN)(tokens(QWEN, 5))
@@ -132,9 +136,21 @@ def test_a_move_that_runs_out_of_memory_leaves_the_layer_as_it_was(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr("paddle_moe.layers.quantized.backend_for", lambda *_: "portable")
         patch.setattr("paddle_moe.extension.kernels", mock.Mock(side_effect=MemoryError))
-        layer._adopt(state)
+        layer._adopt(state, x.place)
     assert layer.backend == "reference"
     assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_router_sees_unrounded_tokens(device, backend, dtype):
+    layer, x = make_layer(QWEN, device, backend=backend), tokens(QWEN, 300, dtype)
+    scores = np.exp(array(x).astype(np.float64) @ array(float_weights(QWEN)["router"]).T)
+    ids, weights = layer.route(x.to(device))
+    chosen = np.take_along_axis(scores, ids.numpy(), 1)
+    np.testing.assert_allclose(weights.numpy(), chosen / chosen.sum(1, keepdims=True), rtol=2e-5)
+    assert_matches(array(layer(x.to(device))), array(layer.experts(x.to(device), ids, weights)))
 
 
 def test_a_shared_expert_is_never_dropped():
@@ -191,6 +207,12 @@ def test_to_static(full_graph):
         static = paddle.jit.to_static(model, input_spec=specs, full_graph=full_graph, backend=None)
         for x, y in zip(inputs, expected, strict=True):
             np.testing.assert_allclose(array(static(x)), y, rtol=1e-5, atol=1e-5)
+
+
+def test_a_static_graph_decodes_every_fp8_code():
+    codes = paddle.arange(256).astype("uint8")
+    traced = paddle.jit.to_static(fp8_weights.code_values, full_graph=True, backend=None)
+    np.testing.assert_array_equal(traced(codes), fp8_weights.code_values(codes))
 
 
 def test_static_graphs_infer_the_kernels_outputs(kernels):

@@ -92,7 +92,7 @@ def test_a_prompt_fed_whole_in_chunks_or_token_by_token(device, backend, chunk, 
 @BACKENDS
 @pytest.mark.parametrize(("rope_style", "is_fp8"), [("interleaved", True), (None, False)])
 def test_new_prompts_later_chunks_decoding_and_idle_slots_in_one_step(device, backend, rope_style, is_fp8):
-    layer = PagedAttention(8, 2, 64, rope_style=rope_style, rotary_dim=48, backend=backend)
+    layer = PagedAttention(8, 2, 64, rope_style=rope_style, rotary_dim=rope_style and 48, backend=backend)
     engine = Engine(layer, [300, 140, 200, 70, 5], device, FP16, is_fp8, block_size=48)
     for counts in ([150, 0, 197, 0, 0], [0] * 5, [149, 139, 1, 0, 3], [1, 1, 2, 70, 0]):
         engine.step(counts, padding=3 * any(counts))
@@ -186,6 +186,7 @@ def test_refusals():
     for options, message in [
         ({"rope_style": "gptj"}, "rope_style must be"),
         ({"rope_style": "neox", "rotary_dim": 24}, "rotary_dim must be a multiple of 16"),
+        ({"rope_style": None, "rotary_dim": 32}, "rotary_dim must be None"),
         ({"rope_style": None, "sliding_window": 0}, "sliding_window must be from 1"),
     ]:
         with pytest.raises(ValueError, match=message):

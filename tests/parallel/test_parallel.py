@@ -233,6 +233,13 @@ def test_one_odd_rank_fails_them_all(change, message):
     assert all(isinstance(error, Exception) and message in str(error) for error in errors), errors
 
 
+def test_a_capture_needs_a_capacity(monkeypatch):
+    groups, layers = ranks_of(UNEVEN, "expert", 2)
+    monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: True)
+    for error in play(groups, lambda rank: layers[rank](tokens(UNEVEN, 2))):
+        assert "capacity must be given while a CUDA graph is captured" in str(error)
+
+
 def test_bad_groups_and_capacities_are_refused():
     x, expert, tensor = tokens(SCARCE, 3), *(ranks_of(SCARCE, parallel, 2)[1][0] for parallel in MODES)
     outside = paddle.distributed.communication.group.Group(-1, 1, [1, 2])
