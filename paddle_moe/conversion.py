@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
+from paddle_moe import places
 from paddle_moe.checkpoints import StoredLayer
 from paddle_moe.checks import check_choice
 from paddle_moe.formats import FORMATS
@@ -15,8 +16,10 @@ class FusedMoEWithLogits(FusedMoE):
     """Like Qwen3's block, returns the router's float32 logits [tokens, experts] after the output."""
 
     def forward(self, x: paddle.Tensor, capacity: int | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
-        y, tokens = super().forward(x, capacity), x.reshape([-1, self.config.hidden_size]).astype("float32")
-        return y, paddle.matmul(tokens, self.router_weight, transpose_y=True)
+        y = super().forward(x, capacity)
+        with places.as_default(places.place_of(x)):
+            tokens = x.reshape([-1, self.config.hidden_size]).astype("float32")
+            return y, paddle.matmul(tokens, self.router_weight, transpose_y=True)
 
     def _pack(self, state: State) -> State:
         return super()._pack(state) | {"router_weight": state["gate.weight"].clone()}
@@ -57,6 +60,9 @@ class _BlockWeights:
         keys = f"{_COMMON_KEYS} {kind.keys}".split()
         self.settings |= {key: getattr(block.config, key) for key in keys if hasattr(block.config, key)}
 
+    def names_under(self, prefix: str) -> list[str]:
+        return [name for name in self.names if name.startswith(prefix)]
+
     def where(self, name: str | None = None) -> str:
         return self.source if name else f"{self.source}.config"
 
@@ -75,7 +81,9 @@ def _open_block(name: str, block: paddle.nn.Layer) -> StoredLayer:
         raise ValueError(f"{name} has no weights yet: load them before convert")
     weights = _BlockWeights(name, block, _KINDS[type(block).__name__])
     stored = StoredLayer(weights, "", block.parameters()[0].place)
-    stored.block.check()
+    stored.router()  # Reading checks the types, shapes and values.
+    for expert in stored.block.experts:
+        stored.matrices(expert)
     return stored
 
 

@@ -60,6 +60,15 @@ def test_a_block_is_replaced_on_its_own_device(device):
     assert logits.shape == [9, QWEN.num_experts]
 
 
+def test_a_block_that_is_not_finite_stops_it_before_any_is_replaced():
+    model = paddle.nn.Sequential(Qwen3MoeSparseMoeBlock("cpu"), Qwen3MoeSparseMoeBlock("cpu"))
+    weight = model[1].experts.down_proj
+    weight.set_value(paddle.full_like(weight, float("inf")))
+    with pytest.raises(ValueError, match=r"1: experts\.down_proj must be finite"):
+        convert(model, "nvfp4")
+    assert isinstance(model[0], Qwen3MoeSparseMoeBlock)
+
+
 def test_other_models_are_refused():
     model = paddle.nn.Sequential(paddle.nn.Linear(4, 4))
     with pytest.raises(ValueError, match="nothing to convert: Sequential holds no Ernie4_5_MoeSparseMoeBlock or"):

@@ -1,8 +1,10 @@
 """The files of a checkpoint, in a folder or on the Hugging Face hub."""
 
+import bisect
 import functools
 import json
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -19,8 +21,6 @@ from huggingface_hub.errors import (
 
 CONFIG, INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
-# What travels with the weights: the tokenizer, the generation settings, the licence and the model's own code.
-_COMPANIONS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 
 
 class CheckpointFiles:
@@ -53,6 +53,10 @@ class CheckpointFiles:
         """Of all tensors."""
         return self._shard_of.keys()
 
+    def names_under(self, prefix: str) -> Collection[str]:
+        names = self._sorted_names
+        return names[bisect.bisect_left(names, prefix) : bisect.bisect_left(names, prefix + chr(sys.maxunicode))]
+
     def where(self, name: str | None = None) -> str:
         """The file of a tensor, or of the settings, for an error message."""
         return f"{self.source}/{CONFIG if name is None else self._shard_of[name]}"
@@ -83,14 +87,20 @@ class CheckpointFiles:
             return path
         raise FileNotFoundError(f"{self.source} has no {name}")
 
-    def companions(self) -> list[Path]:
-        """The small files beside the weights, other than the config and indices."""
-        folder = Path(self.source)
-        if not self._is_local:
-            options: dict[str, Any] = {"allow_patterns": _COMPANIONS, "ignore_patterns": "*/*"}
-            folder = Path(huggingface_hub.snapshot_download(self.source, revision=self._revision, **options))
-        paths = {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}
-        return sorted(path for path in paths if path.name != CONFIG and not path.name.endswith(".index.json"))
+    def folder(self, without: list[str]) -> Path:
+        """Where the files are. From the hub, it downloads all that match none of the patterns `without`."""
+        if self._is_local:
+            return Path(self.source)
+        return Path(huggingface_hub.snapshot_download(self.source, revision=self._revision, ignore_patterns=without))
+
+    @property
+    def shards(self) -> set[str]:
+        """The names of the files that hold the tensors."""
+        return set(self._shard_of.values())
+
+    @functools.cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.names)
 
     @functools.cached_property
     def _shard_of(self) -> dict[str, str]:

@@ -1,34 +1,26 @@
 """One MoE layer of a checkpoint, read an expert at a time."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import paddle
 
-from paddle_moe import extension
-from paddle_moe.checkpoints.block import DOWN, GATE, UP, Block, Weights, find_blocks
-from paddle_moe.checkpoints.encodings import FLOATS, fp8_format_of
+from paddle_moe import extension, places
+from paddle_moe.checkpoints.block import Block, find_blocks
+from paddle_moe.checkpoints.encodings import encodings_of
 from paddle_moe.checkpoints.families import config_of, family_of, uses_bias
 from paddle_moe.checkpoints.files import CheckpointFiles
+from paddle_moe.checkpoints.matrix import Matrix
+from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import check_int
-from paddle_moe.formats import FORMATS, Experts, WeightFormat
+from paddle_moe.formats import Experts, WeightFormat
 from paddle_moe.reference.fp8 import BLOCK
 
-# A stored format, and another that takes its tensors as they are.
+# A stored kind, and another format that takes its tensors as they are.
 _COMPATIBLE = {("fp8_ue8m0", "fp8"), ("nvfp4", "nvfp4_w4a4")}
 
 # How often the files are unmapped as a layer is read. Each time costs the parsing of their headers.
 _RELEASES = 8
-
-
-@contextlib.contextmanager
-def _blaming_settings(weights: Weights) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{weights.where()}: {error}") from error
 
 
 class StoredLayer:
@@ -40,21 +32,22 @@ class StoredLayer:
     """
 
     def __init__(self, weights: Weights, prefix: str, device: paddle.base.core.Place | None = None) -> None:
-        with _blaming_settings(weights):
+        with blaming_settings(weights):
             self.config, self._uses_bias = config_of(weights.settings), uses_bias(weights.settings)
-            fp8_format = fp8_format_of(weights.settings)
-        self.block = Block(weights, prefix, family_of(weights.settings), self.config)
-        self._formats = {
-            expert: fp8_format if encoding.weight_format == "fp8" else encoding.weight_format
-            for expert, encoding in self.block.encodings.items()
-        }
+            encodings = encodings_of(weights.settings)
+        self.block = Block(weights, prefix, family_of(weights.settings), self.config, encodings)
         self._weights = weights
-        self._name, self._device = f"{weights.source}: {prefix}".rstrip(":. "), device or paddle.get_device()
+        self._name, self._device = f"{weights.source}: {prefix}".rstrip(":. "), device or places.default_place()
+
+    @property
+    def kinds(self) -> set[str]:
+        """Of the experts' matrices."""
+        return {stored.kind for matrices in self.block.experts.values() for stored in matrices}
 
     @property
     def weight_format(self) -> str:
         """The format that keeps the stored weights as they are, and suits the device."""
-        first, *others = sorted(set(self._formats.values()))
+        first, *others = sorted(self.kinds)
         if others:
             raise ValueError(
                 f"{self._name} has experts in {first} and in {' and '.join(others)}, but a layer has one format. "
@@ -65,19 +58,19 @@ class StoredLayer:
         return first
 
     def router(self) -> paddle.Tensor:
-        return self._on_device(self.block.router())
+        return self.block.router().load(self._device).tensors[0]
 
     def selection_bias(self) -> paddle.Tensor | None:
-        return self._on_device(self.block.bias()) if self._uses_bias else None
+        # Not checked: a bias of -infinity keeps an expert from being chosen.
+        return places.moved(self.block.bias(), self._device) if self._uses_bias else None
 
     def activation_scales(self) -> paddle.Tensor:
         """amax / 2688 of each expert's input and SwiGLU output, as [experts, 2]. The shared expert counts as one."""
         if not self._is_calibrated():
             raise ValueError(f'{self._name} has no activation scales, which "nvfp4_w4a4" needs. "nvfp4" needs none.')
         rows = []
-        for expert, encoding in self.block.encodings.items():
-            assert encoding.input_scale
-            gate, up, down = (self.block.read(expert, at, encoding.input_scale).item() for at in (GATE, UP, DOWN))
+        for expert, matrices in self.block.experts.items():
+            gate, up, down = (stored.input_scale(expert) for stored in matrices)
             rows.append([max(gate, up), down])
         return paddle.to_tensor(rows, "float32", self._device)
 
@@ -95,50 +88,41 @@ class StoredLayer:
         """The shared expert, or a part of its width, as a stack of one."""
         return self._collect(weight_format, [None], _part("width", width, self.config.shared_intermediate_size, BLOCK))
 
+    def matrices(self, expert: int | None, width: range | None = None) -> list[Matrix]:
+        """An expert's gate, up and down in the kinds that they are stored in, checked to be finite."""
+        return [matrix.load(self._device) for matrix in self.block.matrices(expert, width)]
+
     def float_expert(self, index: int | None) -> tuple[paddle.Tensor, paddle.Tensor]:
         """An expert's float32 gate-up and down matrices."""
-        return FORMATS[self._formats[index]].dequantize(self.stored_expert(index), 0)
-
-    def stored_expert(self, expert: int | None, width: range | None = None) -> Experts:
-        """An expert in the format that it is stored in, as a stack of one. Floats keep their dtypes."""
-        gate_up, down = [], []
-        for part in self.block.encodings[expert].parts:
-            halves = [self.block.read(expert, projection, part, width).contiguous() for projection in (GATE, UP)]
-            gate_up.append(paddle.concat(halves))
-            down.append(self.block.read(expert, DOWN, part, width))
-        tensors = tuple(self._on_device(tensor).unsqueeze(0) for tensor in gate_up + down)
-        if self._formats[expert] == "fp8_ue8m0" and not all(map(_are_powers_of_two, tensors[1::2])):
-            raise ValueError(f"{self._name} has scales that are not powers of two, though scale_fmt is ue8m0")
-        return tensors
+        return _decoded(*self.matrices(index))
 
     def _is_calibrated(self) -> bool:
-        scales = ((expert, encoding.input_scale) for expert, encoding in self.block.encodings.items())
-        return all(scale and self.block.has(expert, scale) for expert, scale in scales)
-
-    def _on_device(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        return tensor.contiguous().to(self._device)
+        return all(stored.is_calibrated for matrices in self.block.experts.values() for stored in matrices)
 
     def _collect(self, weight_format: WeightFormat, experts: Sequence[int | None], width: range) -> Experts:
         specs = weight_format.specs(len(experts), self.config.hidden_size, len(width))
         stacks = tuple(paddle.empty(*spec, device=self._device) for spec in specs)
         for position, expert in enumerate(experts):
-            for stack, tensor in zip(stacks, self._converted(expert, width, weight_format), strict=True):
-                stack[position : position + 1] = tensor
+            for stack, tensor in zip(stacks, _converted(weight_format, *self.matrices(expert, width)), strict=True):
+                stack[position : position + 1] = tensor.reshape([1, *stack.shape[1:]])
             if position % -(-len(experts) // _RELEASES) == 0:
                 self._weights.release()
         return stacks
 
-    def _converted(self, expert: int | None, width: range, weight_format: WeightFormat) -> Experts:
-        stored, tensors = self._formats[expert], self.stored_expert(expert, width)
-        if self.block.encodings[expert] is FLOATS:
-            return weight_format.quantize(*tensors)
-        if stored == weight_format.name or (stored, weight_format.name) in _COMPATIBLE:
-            return tensors
-        return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in FORMATS[stored].dequantize(tensors, 0)))
+
+def _decoded(gate: Matrix, up: Matrix, down: Matrix) -> tuple[paddle.Tensor, paddle.Tensor]:
+    return paddle.concat([gate.decode(), up.decode()]), down.decode()
 
 
-def _are_powers_of_two(scales: paddle.Tensor) -> bool:
-    return bool((np.frexp(scales.numpy())[0] == 0.5).all())
+def _converted(weight_format: WeightFormat, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+    kind = gate.kind
+    if kind == up.kind == down.kind and gate.tensors[0].dtype == up.tensors[0].dtype:
+        stored = *(paddle.concat(halves) for halves in zip(gate.tensors, up.tensors, strict=True)), *down.tensors
+        if kind == "bf16":
+            return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in stored))
+        if kind == weight_format.name or (kind, weight_format.name) in _COMPATIBLE:
+            return stored
+    return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in _decoded(gate, up, down)))
 
 
 def _part(name: str, part: range | None, size: int, multiple: int) -> range:
@@ -153,9 +137,9 @@ def _part(name: str, part: range | None, size: int, multiple: int) -> range:
 
 def moe_blocks(files: CheckpointFiles) -> dict[int, str]:
     """The index of each MoE layer, and the prefix of its block's tensors."""
-    with _blaming_settings(files):
+    with blaming_settings(files):
         family = family_of(files.settings)
-        fp8_format_of(files.settings)  # before any shard is downloaded
+        encodings_of(files.settings)  # before any shard is downloaded
     if blocks := find_blocks(files, family):
         return blocks
     raise ValueError(

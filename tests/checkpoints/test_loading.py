@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from paddle_moe import FusedMoE, checkpoints, extension
+from paddle_moe import FusedMoE, checkpoints, cli, extension
 from paddle_moe.formats import FORMATS
 from paddle_moe.reference import moe
 from tests.equipment.checkpoint_cases import (
@@ -210,6 +210,66 @@ def test_fp8_with_ragged_blocks_is_kept_bit_for_bit(tmp_path, device, scale_type
         np.testing.assert_array_equal(state[f"{ours}_weight"].cpu().numpy()[5], codes)
         scales = torch.cat([tensors[name + "_scale_inv"].float() for name in names])
         np.testing.assert_array_equal(state[f"{ours}_weight_scale_inv"].cpu().numpy()[5], scales)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("-inf")])
+@pytest.mark.parametrize("weight_format", ["nvfp4", "int8", "fp8", "bf16"])
+def test_a_weight_that_is_not_finite_is_refused(folder, device, weight_format, value):
+    weight = torch.zeros(144, 128)
+    weight[3, 5] = value
+    edit_tensors(folder, {"experts.7.up_proj.weight": weight})
+    paddle.set_device(device)
+    with pytest.raises(ValueError, match=r"model\.safetensors: .*experts\.7\.up_proj\.weight must be finite"):
+        FusedMoE.from_pretrained(folder, 1, weight_format)
+
+
+@pytest.mark.parametrize(("part", "value"), [("weight", "nan"), ("weight", "-nan"), ("weight_scale_inv", "inf")])
+def test_stored_fp8_that_is_not_finite_is_refused(tmp_path, device, part, value):
+    tensor = save_fp8(tmp_path, "qwen3_moe")[f"{MLP}experts.2.down_proj.{part}"]
+    tensor[0, 1] = float(value)
+    edit_tensors(tmp_path, {f"experts.2.down_proj.{part}": tensor})
+    paddle.set_device(device)
+    with pytest.raises(ValueError, match=r"experts\.2\.down_proj\.weight must be finite"):
+        FusedMoE.from_pretrained(tmp_path, 1)
+
+
+def test_a_linear_weight_is_read_as_it_is_stored(quantized):
+    name, folder = "model.layers.1.self_attn.o_proj", quantized / "qwen3_moe"
+    exact = read_tensors(folder)[f"{name}.weight"].float().numpy()
+    for tool, kind, error in [(".", "bf16", 1e-9), ("transformers", "fp8", 0.03), ("modelopt", "nvfp4", 0.1)]:
+        files, stored = checkpoints.CheckpointFiles(folder / tool), read_tensors(folder / tool)[f"{name}.weight"]
+        matrix = checkpoints.read_linear(files, name, exact.shape)
+        assert matrix.kind == kind and matrix.tensors[0].numpy().tobytes() == stored.view(torch.uint8).numpy().tobytes()
+        assert relative_error(array(matrix.decode()), exact) < error
+        np.testing.assert_array_equal(array(matrix.cut(1, range(64)).decode()), array(matrix.decode())[:, :64])
+
+
+def test_a_linear_weight_that_cannot_be_read_names_the_cause(folder):
+    name = "model.layers.0.mlp.up_proj"
+    write_tensors(folder, read_tensors(folder) | {f"{name}.bias": torch.ones(256), f"{name}.lora_A": torch.ones(2)})
+    files = checkpoints.CheckpointFiles(folder)
+    for other, shape, words in [
+        (name, [256, 128], "up_proj.lora_A has no place"),
+        (name.replace("up", "gate"), [128, 256], r"has shape \[256, 128\], but the config implies"),
+        (name.replace("up", "side"), [256, 128], "has no tensor .*side_proj.weight"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            checkpoints.read_linear(files, other, shape)
+
+
+def test_no_copy_leaves_a_mapped_file_to_a_background_thread(saved, tmp_path, monkeypatch):
+    """On a GPU, a copy that does not block has its source freed by a thread that then deadlocks on the GIL."""
+    to, calls = paddle.Tensor.to, []
+
+    def recorded(tensor, *arguments, **options):
+        if sys._getframe(1).f_globals["__name__"].startswith("paddle_moe"):
+            calls.append(options.get("blocking"))
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(paddle.Tensor, "to", recorded)
+    FusedMoE.from_pretrained(saved, 1)
+    assert cli.main(["quantize", str(saved), str(tmp_path / "fp8")]) == 0
+    assert calls and all(calls)
 
 
 def test_power_of_two_scales_are_kept_or_made(tmp_path):

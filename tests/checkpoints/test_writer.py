@@ -1,14 +1,18 @@
 """`paddle-moe quantize`, and what the formats' own tools make of its checkpoints."""
 
+import itertools
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 import safetensors.paddle
 import torch
+import transformers
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.cli import main
@@ -26,6 +30,9 @@ from tests.equipment.op_checks import assert_same_bits
 
 # What rounding to 3 and to 1 mantissa bits costs normal values.
 ERRORS = {"fp8": 0.0265, "nvfp4": 0.081}
+MODELS = {model_type: (model_type, WHOLE_BLOCKS) for model_type in FAMILIES}
+# `transformers` takes two scales for two equal halves of these widths.
+MODELS["short_blocks"] = ("ernie4_5_moe", {"hidden_size": 192, "moe_intermediate_size": 240})
 
 
 def quantize(source, dest, *options):
@@ -34,33 +41,111 @@ def quantize(source, dest, *options):
 
 @pytest.fixture
 def source(tmp_path):
-    make_model("ernie4_5_moe").bfloat16().save_pretrained(tmp_path / "source", max_shard_size="300KB")
+    make_model("ernie4_5_moe", **WHOLE_BLOCKS).bfloat16().save_pretrained(tmp_path / "source", max_shard_size="300KB")
     return tmp_path / "source"
+
+
+def files_under(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
 def read_back(tmp_path_factory):
     paddle.set_device("cpu")
     root = tmp_path_factory.mktemp("written")
-    for model_type in FAMILIES:
-        model = make_model(model_type, **WHOLE_BLOCKS).bfloat16()
-        model.save_pretrained(root / model_type, save_original_format=model_type != "mixtral")
-        for name in ERRORS:
-            assert quantize(root / model_type, root / f"{model_type}-{name}", "--format", name) == 0
+    for name, (model_type, changes) in MODELS.items():
+        model = make_model(model_type, **changes).bfloat16()
+        model.save_pretrained(root / name, save_original_format=model_type != "mixtral")
+        for weight_format in ERRORS:
+            assert quantize(root / name, root / f"{name}-{weight_format}", "--format", weight_format) == 0
     run_tool("quantizers", "quantizers.py", "read", *root.glob("*-*"))
     return root
 
 
-@pytest.mark.parametrize("name", ERRORS)
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_transformers_and_compressed_tensors_read_it_back(read_back, model_type, name):
-    folder = read_back / f"{model_type}-{name}"
-    theirs, ours = np.load(folder / "experts.npz"), checkpoints.open_layer(folder, 1)
-    exact = checkpoints.open_layer(read_back / model_type, 1)
+def restored_logits(source, dest):
+    """Of the source's model, with each weight replaced by what our own reader makes of the quantised one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    files = checkpoints.CheckpointFiles(dest)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and f"{name}.weight_scale_inv" in files.names:
+            module.weight.copy_(torch.tensor(array(checkpoints.read_linear(files, name, module.weight.shape).decode())))
+        elif name.endswith(".experts"):
+            stored = checkpoints.open_layer(dest, int(name.split(".")[2]))
+            for index in range(stored.config.num_experts):
+                matrices = (torch.tensor(array(matrix)) for matrix in stored.float_expert(index))
+                module.gate_up_proj[index], module.down_proj[index] = matrices
+    return model(torch.arange(1, 32)[None]).logits[0].numpy()
+
+
+@pytest.mark.parametrize("weight_format", ERRORS)
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_gives_the_right_logits_or_refuses(read_back, name, weight_format):
+    folder = read_back / f"{name}-{weight_format}"
+    if weight_format == "nvfp4" or name == "granitemoe":
+        assert "none, since transformers" in (folder / "refusal.txt").read_text()
+    else:
+        assert relative_error(np.load(folder / "logits.npy"), restored_logits(read_back / name, folder)) < 1e-4
+
+
+@pytest.mark.parametrize("weight_format", ERRORS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_experts_have_the_values_that_the_formats_tools_give_them(read_back, name, weight_format):
+    folder = read_back / f"{name}-{weight_format}"
+    ours, exact = checkpoints.open_layer(folder, 1), checkpoints.open_layer(read_back / name, 1)
     for expert in (0, ours.config.num_experts - 1):
-        for key, stored, original in zip(theirs, ours.float_expert(expert), exact.float_expert(expert), strict=True):
-            np.testing.assert_allclose(theirs[key][expert], array(stored), rtol=1e-6 if name == "fp8" else 2**-7)
-            assert relative_error(theirs[key][expert], array(original)) == pytest.approx(ERRORS[name], rel=0.05)
+        matrices = zip(["gate_up", "down"], ours.float_expert(expert), exact.float_expert(expert), strict=True)
+        for key, stored, original in matrices:
+            assert relative_error(array(stored), array(original)) == pytest.approx(ERRORS[weight_format], rel=0.05)
+            if (name, weight_format) != ("granitemoe", "fp8"):
+                theirs = np.load(folder / "experts.npz")[key][expert]
+                np.testing.assert_allclose(theirs, array(stored), rtol=1e-6 if weight_format == "fp8" else 2**-7)
+
+
+def save_and_quantize(tmp_path, model_type, **changes):
+    make_model(model_type, **changes).bfloat16().save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "dest") == 0
+    return read_tensors(tmp_path / "dest"), json.loads((tmp_path / "dest/config.json").read_text())
+
+
+@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "qwen3_moe"])
+def test_fastdeploy_finds_scales_for_every_projection(tmp_path, device, model_type):
+    """Its loader takes `torch_dtype` for the Hugging Face layout, and version 2.4 obeys no list of exclusions."""
+    paddle.set_device(device)
+    written, config = save_and_quantize(tmp_path, model_type, **WHOLE_BLOCKS)
+    assert config["torch_dtype"] == "bfloat16" and "dtype" not in config
+    floats = {name for name, value in written.items() if value.ndim == 2 and value.dtype == torch.bfloat16}
+    assert {name.split(".")[-2] for name in floats} <= {"embed_tokens", "lm_head", "gate", "moe_statics"}
+    assert not any("proj" in name for name in config["quantization_config"]["modules_to_not_convert"])
+    name, files = "model.layers.0.self_attn.k_proj", checkpoints.CheckpointFiles(tmp_path / "dest")
+    exact = read_tensors(tmp_path / "source")[f"{name}.weight"].float().numpy()
+    matrix = checkpoints.read_linear(files, name, exact.shape).load()
+    assert matrix.kind == "fp8"
+    assert relative_error(array(matrix.decode()), exact) == pytest.approx(ERRORS["fp8"], rel=0.05)
+
+
+def test_fastdeploy_refuses_latent_attention(tmp_path):
+    """It would drop kv_b_proj's scales. Its loader raises for a config with both of these keys."""
+    written, config = save_and_quantize(tmp_path, "deepseek_v3")
+    name = "model.layers.1.self_attn.kv_b_proj"
+    assert config["torch_dtype"] == config["dtype"] == "bfloat16"
+    assert written[f"{name}.weight"].dtype == torch.bfloat16
+    assert name in config["quantization_config"]["modules_to_not_convert"]
+
+
+def test_granite_s_experts_are_written_one_by_one_as_sglang_reads_them(tmp_path):
+    written, _ = save_and_quantize(tmp_path, "granitemoe", intermediate_size=144)
+    prefix = "model.layers.1.block_sparse_moe."
+    experts = {f"experts.{index}.{name}_proj" for index in range(8) for name in ("gate", "up", "down")}
+    expected = {f"{prefix}{name}.{part}" for name in experts for part in ("weight", "weight_scale_inv")}
+    assert {name for name in written if name.startswith(prefix)} == expected | {f"{prefix}router.layer.weight"}
+
+
+def test_short_blocks_have_one_scale_with_all_that_engines_join_to_them(tmp_path, device):
+    paddle.set_device(device)
+    written, _ = save_and_quantize(tmp_path, "qwen3_moe", num_key_value_heads=1)
+    for module, names in [("self_attn", ["q", "k", "v"]), ("mlp.experts.2", ["gate", "up"])]:
+        scales = [written[f"model.layers.1.{module}.{name}_proj.weight_scale_inv"].flatten() for name in names]
+        assert len(torch.cat(scales).unique()) == 1
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -79,7 +164,8 @@ def test_a_checkpoint_is_whole_and_loads(source, tmp_path, capsys, device, name)
     assert index["weight_map"].keys() == written.keys()
     assert index["metadata"]["total_size"] == sum(value.nbytes for value in written.values())
     for key, value in read_tensors(source).items():
-        assert "experts." in key or (written[key].dtype == value.dtype and torch.equal(written[key], value))
+        if "experts." not in key and (name == "nvfp4" or "_proj" not in key):
+            assert written[key].dtype == value.dtype and torch.equal(written[key], value)
 
     layer = FusedMoE.from_pretrained(dest, 1)
     paddle.set_device("cpu")
@@ -93,24 +179,98 @@ def test_a_checkpoint_is_whole_and_loads(source, tmp_path, capsys, device, name)
         np.testing.assert_array_equal(gate, up)
 
 
-def test_nothing_is_overwritten_unasked(source, tmp_path, capsys):
-    dest, notes = tmp_path / "dest", tmp_path / "notes"
-    dest.mkdir()
+def test_everything_but_other_weights_is_copied(source, tmp_path, capsys):
+    copied = ["README.md", "USE_POLICY.md", "LICENCE", "MODEL_LICENSE", "additional_chat_templates/tool_use.jinja"]
+    dropped = ["pytorch_model.bin.index.json", "checkpoint-500/optimizer.pt", "checkpoint-500/state.json", ".git/HEAD"]
+    for name in copied + dropped:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    for options in ([], ["--overwrite"]):  # The second run has the first one's output inside its source.
+        assert quantize(source, source / "fp8", *options) == 0
+        assert [(source / "fp8" / name).read_text() for name in copied] == copied
+        assert not any((source / "fp8" / name).exists() for name in [*dropped, "fp8"])
+    assert "'checkpoint-500', 'fp8', 'pytorch_model.bin.index.json'" in capsys.readouterr().out
+
+
+def test_a_model_s_own_scales_are_no_sign_of_quantisation(source, tmp_path):
+    name = "model.layers.0.self_attn.logit_scale"
+    write_tensors(source, read_tensors(source) | {name: torch.tensor([0.5])})
+    assert quantize(source, tmp_path / "dest") == 0
+    assert read_tensors(tmp_path / "dest")[name] == 0.5
+
+
+def test_overwrite_replaces_only_what_quantize_wrote(source, tmp_path, capsys):
+    dest = tmp_path / "dest"
+    (source / "old.txt").write_text("of the first run only")
     assert quantize(source, dest) == 0
-    notes.mkdir()
-    (notes / "config.json").write_text("precious")
-    for arguments, words in [
-        ([source, dest, "--format", "nvfp4"], "pass --overwrite"),
-        ([source, source, "--overwrite"], "holds the source"),
-        ([source, tmp_path, "--overwrite"], "holds the source"),
-        ([source, notes, "--overwrite"], "is not a checkpoint"),
-        ([dest, tmp_path / "twice"], "is already quantised"),
-    ]:
-        assert quantize(*arguments) == 1 and words in capsys.readouterr().err
-    assert FusedMoE.from_pretrained(dest, 1).weight_format == "fp8" and (notes / "config.json").exists()
+    (source / "old.txt").unlink()
+    (dest / ".git").mkdir()
+    for name in (".git/HEAD", "notes.txt"):
+        (dest / name).write_text("precious")
+    assert quantize(source, dest, "--format", "nvfp4") == 1 and "pass --overwrite" in capsys.readouterr().err
     assert quantize(source, dest, "--format", "nvfp4", "--overwrite") == 0
-    assert FusedMoE.from_pretrained(dest, 1).weight_format == "nvfp4"
-    assert set(tmp_path.iterdir()) == {source, dest, notes}
+    assert quantize(source, tmp_path / "fresh", "--format", "nvfp4") == 0
+    assert files_under(dest) == files_under(tmp_path / "fresh") | {
+        Path(name): b"precious" for name in (".git/HEAD", "notes.txt")
+    }
+    assert quantize(dest, tmp_path / "twice") == 1 and "is already quantised" in capsys.readouterr().err
+
+
+def retrain(source, dest):
+    shard = max(dest.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-2] + b"!!")
+
+
+def write_a_card_in_both(source, dest):
+    for folder in (source, dest):
+        (folder / "README.md").write_text(folder.name)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (retrain, "has changed since quantize wrote it"),
+        (write_a_card_in_both, "README.md was not written by quantize"),
+        (lambda _, dest: (dest / "model.safetensors").write_text("another model"), "was not written by quantize"),
+        (lambda _, dest: (dest / "quantize-manifest.json").write_text("[]"), "has no quantize-manifest.json"),
+    ],
+)
+def test_overwrite_refuses_to_lose_later_work(source, tmp_path, capsys, change, words):
+    assert quantize(source, tmp_path / "dest") == 0
+    change(source, tmp_path / "dest")
+    before = files_under(tmp_path)
+    assert quantize(source, tmp_path / "dest", "--overwrite") == 1 and words in capsys.readouterr().err
+    assert files_under(tmp_path) == before
+
+
+def test_overwrite_refuses_other_folders(source, tmp_path, capsys):
+    other, links = shutil.copytree(source, tmp_path / "other"), tmp_path / "links"
+    shutil.copytree(source, links, copy_function=os.symlink)
+    before = files_under(tmp_path)
+    for pair in [
+        (source, other),
+        (source, source),
+        (source, tmp_path),
+        (links, source),
+        (source, other / "config.json"),
+    ]:
+        assert quantize(*pair, "--overwrite") == 1 and "name a new or empty folder" in capsys.readouterr().err
+    assert files_under(tmp_path) == before
+
+
+def test_the_working_directory_stays_usable(source, tmp_path, monkeypatch):
+    (tmp_path / "dest").mkdir()
+    monkeypatch.chdir(tmp_path / "dest")
+    for weight_format in ERRORS:
+        assert quantize(source, ".", "--format", weight_format, "--overwrite") == 0
+        assert FusedMoE.from_pretrained(".", 1).weight_format == weight_format
+
+
+@pytest.fixture
+def on_hangup():
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, before)
 
 
 def fill_the_disk():
@@ -123,9 +283,11 @@ def fill_the_disk():
         (fill_the_disk, None),
         (lambda: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
         (lambda: os.kill(os.getpid(), signal.SIGTERM), SystemExit),
+        (lambda: os.kill(os.getpid(), signal.SIGHUP), SystemExit),
     ],
 )
-def test_an_interrupted_run_leaves_the_old_checkpoint(source, tmp_path, monkeypatch, event, outcome):
+def test_an_interrupted_run_leaves_the_old_checkpoint(source, tmp_path, monkeypatch, on_hangup, event, outcome):
+    on_hangup(signal.SIG_DFL)
     dest, save = tmp_path / "dest", safetensors.paddle.save_file
     assert quantize(source, dest) == 0
     before = {path: path.read_bytes() for path in dest.iterdir()}
@@ -139,10 +301,40 @@ def test_an_interrupted_run_leaves_the_old_checkpoint(source, tmp_path, monkeypa
     assert {path: path.read_bytes() for path in dest.iterdir()} == before
 
 
-def poison(folder):
+def test_a_run_under_nohup_outlives_its_terminal(source, tmp_path, monkeypatch, on_hangup):
+    on_hangup(signal.SIG_IGN)
+    save = safetensors.paddle.save_file
+    monkeypatch.setattr(
+        safetensors.paddle, "save_file", lambda *arguments: (save(*arguments), os.kill(os.getpid(), signal.SIGHUP))
+    )
+    assert quantize(source, tmp_path / "dest") == 0
+
+
+@pytest.mark.parametrize("moves", [1, 7, 12])
+def test_an_interrupted_swap_is_undone(source, tmp_path, monkeypatch, moves):
+    assert quantize(source, tmp_path / "dest") == 0
+    before, rename, count = files_under(tmp_path), Path.rename, itertools.count(1)
+
+    def interrupted(path, target):
+        rename(path, target)
+        if next(count) == moves:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, tmp_path / "dest", "--format", "nvfp4", "--overwrite")
+    assert files_under(tmp_path) == before
+
+
+def poison(folder, name="mlp.experts.7.up_proj", value=float("nan")):
     tensors = read_tensors(folder)
-    tensors["model.layers.1.mlp.experts.7.up_proj.weight"][3, 5] = float("nan")
+    tensors[f"model.layers.1.{name}.weight"][3, 5] = value
     write_tensors(folder, tensors)
+
+
+def test_a_projection_that_is_not_finite_is_refused(source, tmp_path, capsys):
+    poison(source, "self_attn.v_proj", float("inf"))
+    assert quantize(source, tmp_path / "dest") == 1 and "v_proj.weight must be finite" in capsys.readouterr().err
 
 
 def transpose(folder):
@@ -153,7 +345,9 @@ def transpose(folder):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (poison, "experts.7 holds NaN"),
+        (poison, "experts.7.up_proj.weight must be finite"),
+        (lambda folder: poison(folder, "mlp.shared_experts.down_proj", float("-inf")), "must be finite"),
+        (lambda folder: poison(folder, "mlp.gate"), "gate.weight must be finite"),
         (transpose, "has Paddle's layout"),
         (lambda folder: max(folder.glob("*.safetensors")).unlink(), "has no model-0"),
         (lambda folder: edit_config(folder, hidden_act="gelu"), "hidden_act must be"),

@@ -1,7 +1,8 @@
 """Runs in the `quantizers` environment: `quantizers.py write|read FOLDER...`.
 
 `write` quantises each folder's model with every tool, into FOLDER/<tool>. `read` loads what we wrote. Both leave the
-tool's own idea of layer 1's experts in `experts.npz`.
+tool's own idea of layer 1's experts in `experts.npz`. `read` also leaves `transformers`' logits for `IDS` in
+`logits.npy`, or its error in `refusal.txt`.
 """
 
 import copy
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 PROJECTIONS = [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
+IDS = torch.arange(1, 32)[None]
 
 
 def load(folder, **options):
@@ -41,8 +43,8 @@ def save_fp8_experts(model, folder):
     experts = block_of(model.model.layers[1]).experts
 
     def values(name):
-        scales = getattr(experts, f"{name}_scale_inv").float()
-        return getattr(experts, name).float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        codes, scales = getattr(experts, name).float(), getattr(experts, f"{name}_scale_inv").float()
+        return codes * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, : codes.shape[1], : codes.shape[2]]
 
     np.savez(folder / "experts.npz", gate_up=values("gate_up_proj"), down=values("down_proj"))
 
@@ -145,10 +147,15 @@ def write(source):
 
 
 def read(folder):
-    if transformers.AutoConfig.from_pretrained(folder).quantization_config["quant_method"] == "fp8":
-        save_fp8_experts(load_as_on_a_gpu(folder), folder)
-    else:
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        np.save(folder / "logits.npy", model(IDS).logits[0].detach())
+    except (RuntimeError, ValueError) as error:
+        (folder / "refusal.txt").write_text(str(error))
+    if transformers.AutoConfig.from_pretrained(folder).quantization_config["quant_method"] != "fp8":
         save_compressed_experts(folder)
+    elif (folder / "logits.npy").exists():
+        save_fp8_experts(load_as_on_a_gpu(folder), folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,157 @@
+"""Finds the tensors of one matrix in a checkpoint, and reads them."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import paddle
+
+from paddle_moe.checkpoints.encodings import KNOWN, Encoding, Part, encodings_of
+from paddle_moe.checkpoints.matrix import Matrix, grid
+from paddle_moe.checkpoints.weights import Weights, blaming_settings
+from paddle_moe.checks import FP8, dtype_name
+
+_BOOKKEEPING = (".expert_usage", ".weight_shape")
+# Beside a projection, but no part of its weight: the caller reads the first, and the others are for an FP8 KV cache.
+_NOT_WEIGHTS = ("bias", "k_scale", "v_scale", "q_scale", "kv_scale")
+
+
+def read_checked(
+    weights: Weights, name: str, dtypes: Collection[paddle.dtype], *shapes: Sequence[int]
+) -> paddle.Tensor:
+    """A tensor that has one of `dtypes` and, if any are given, one of `shapes`."""
+    if name not in weights.names:
+        raise ValueError(f"{weights.source} has no tensor {name}")
+    tensor, where = weights.read(name), f"{weights.where(name)}: {name}"
+    if tensor.dtype not in dtypes:
+        raise ValueError(
+            f"{where} must be {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(tensor.dtype)}: "
+            f"weights must be {KNOWN}"
+        )
+    if shapes and tensor.shape not in shapes:
+        raise ValueError(f"{where} has shape {list(tensor.shape)}, but the config implies {shapes[0]}")
+    return tensor
+
+
+def refuse_strangers(weights: Weights, names: Collection[str]) -> None:
+    """Any tensor that no reader took could change the result: a bias, a zero point, an adapter, a further expert."""
+    if strangers := sorted(name for name in names if not name.endswith(_BOOKKEEPING)):
+        raise ValueError(
+            f"{weights.where(strangers[0])}: {strangers[0]} has no place in the layer that the config describes, "
+            f"whose weights must be {KNOWN}"
+        )
+
+
+class Source(NamedTuple):
+    """The stored tensor that holds one part of a matrix."""
+
+    name: str
+    in_out: bool
+    count_stacked: int | None = None  # if it holds this part of so many matrices
+    half: int | None = None  # which half of its rows, if it joins gate and up
+
+
+class StoredMatrix:
+    """A matrix of `shape` [out, in]. Where it is one of a stack, the methods take its index.
+
+    Attributes:
+        names: Of its tensors.
+    """
+
+    def __init__(
+        self, weights: Weights, encoding: Encoding, sources: dict[str, Source], shape: tuple[int, int]
+    ) -> None:
+        self._weights, self._encoding, self._sources, self._shape = weights, encoding, sources, shape
+        self.names = {source.name for source in sources.values()}
+
+    @classmethod
+    def find(
+        cls,
+        weights: Weights,
+        encodings: Sequence[Encoding],
+        locate: Callable[[str], Source | None],
+        shape: tuple[int, int],
+    ) -> "StoredMatrix | None":
+        """In the encoding that explains most of the tensors. `locate` finds the tensor that has a suffix."""
+        locate = functools.cache(locate)
+        whole = [encoding for encoding in encodings if all(locate(part.suffix) for part in encoding.parts)]
+        if not whole:
+            return None
+        encoding = max(whole, key=lambda encoding: len(encoding.parts))
+        parts = filter(None, (*encoding.parts, encoding.input_scale))
+        return cls(weights, encoding, {part.suffix: found for part in parts if (found := locate(part.suffix))}, shape)
+
+    @property
+    def kind(self) -> str:
+        return self._encoding.kind
+
+    def read(self, index: int | None = None) -> Matrix:
+        """Its codes are views of the stored tensors."""
+        parts = self._encoding.parts
+        tensors = tuple(self._read(part, index) for part in parts)
+        return Matrix(self._where(parts[0]), self.kind, self._shape, tensors)
+
+    @property
+    def is_calibrated(self) -> bool:
+        part = self._encoding.input_scale
+        return self.kind == "nvfp4" and part is not None and part.suffix in self._sources
+
+    def input_scale(self, index: int | None = None) -> float:
+        """amax / 2688 of a calibrated matrix's input."""
+        assert self._encoding.input_scale
+        return self._read(self._encoding.input_scale, index).item()
+
+    def _where(self, part: Part) -> str:
+        name = self._sources[part.suffix].name
+        return f"{self._weights.where(name)}: {name}"
+
+    def _grid(self, part: Part) -> list[int]:
+        rows, columns = self._shape
+        return grid((rows if self._sources[part.suffix].half is None else 2 * rows, columns), part.cell)
+
+    def _shapes(self, part: Part) -> list[list[int]]:
+        source, entries = self._sources[part.suffix], self._grid(part)
+        shapes = [entries[::-1] if source.in_out else entries]
+        if None in part.cell:  # Tools leave out the axes that one entry spans, or some of them.
+            shapes += [[size for size, step in zip(entries, part.cell, strict=True) if step], [max(entries)]]
+        return [[source.count_stacked, *shape] for shape in shapes] if source.count_stacked else shapes
+
+    def _read(self, part: Part, index: int | None) -> paddle.Tensor:
+        source, rows, step = self._sources[part.suffix], self._shape[0], part.cell[0]
+        if source.half is not None and step and rows % step:
+            raise ValueError(
+                f"{self._where(part)} joins gate and up, so their width must be a multiple of {step}, not {rows}"
+            )
+        tensor = read_checked(self._weights, source.name, part.dtypes, *self._shapes(part))
+        tensor = tensor.view("uint8") if tensor.dtype in (FP8, paddle.int8) else tensor  # Paddle has more ops for it.
+        tensor = tensor[index] if source.count_stacked else tensor
+        if None in part.cell:
+            tensor = tensor.reshape(self._grid(part))
+        elif source.in_out:
+            tensor = tensor.T
+        if source.half is not None and step:
+            tensor = tensor[source.half * rows // step : (source.half + 1) * rows // step]
+        try:
+            return part.convert(tensor)
+        except ValueError as error:
+            raise ValueError(f"{self._where(part)} {error}") from error
+
+
+def read_linear(weights: Weights, name: str, shape: Sequence[int], in_out: bool = False) -> Matrix:
+    """The weight of a linear layer, in the kind of numbers that it is stored in. Its bias is left to the caller.
+
+    Args:
+        name: The layer's, such as "model.layers.0.self_attn.q_proj".
+        shape: [out, in], as the config implies.
+        in_out: Whether the checkpoint is in Paddle's layout. The result is [out, in] either way.
+    """
+    with blaming_settings(weights):
+        encodings = encodings_of(weights.settings)
+    sources = {full.removeprefix(f"{name}."): Source(full, in_out) for full in weights.names_under(f"{name}.")}
+    if not sources:
+        raise ValueError(f"{weights.source} has no tensor {name}.weight")
+    stored = StoredMatrix.find(weights, encodings, sources.get, (shape[0], shape[1]))
+    if not stored:
+        raise ValueError(f"{weights.source}: {name} holds {', '.join(sorted(sources))}, but weights must be {KNOWN}")
+    refuse_strangers(weights, {sources[suffix].name for suffix in sources if suffix not in _NOT_WEIGHTS} - stored.names)
+    return stored.read()

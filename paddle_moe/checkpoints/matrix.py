@@ -1,0 +1,88 @@
+"""A matrix in the kind of numbers that a checkpoint has for it, and in one layout whichever tool wrote it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import paddle
+
+from paddle_moe import places
+from paddle_moe.finite import check_finite
+from paddle_moe.reference import fp8_weights, nvfp4
+from paddle_moe.reference.fp8 import BLOCK
+
+# The rows and columns of weights that one entry of a tensor covers. None stands for all of them.
+Cell = tuple[int | None, int | None]
+
+
+class Kind(NamedTuple):
+    """A kind that has the name of a weight format has that format's tensors, so a layer keeps them as they are."""
+
+    cells: tuple[Cell, ...]  # of each tensor
+    decode: Callable[..., paddle.Tensor]
+    e4m3: int | None = None  # which tensor holds e4m3 codes, as uint8
+
+
+_FP8 = Kind(((1, 1), (BLOCK, BLOCK)), lambda codes, scales: fp8_weights.dequantize(codes[None], scales[None])[0], 0)
+
+KINDS = {
+    "bf16": Kind(((1, 1),), lambda weight: weight.astype("float32")),  # fp16 and float32 too, in their own dtypes
+    "fp8": _FP8,
+    "fp8_ue8m0": _FP8,
+    "nvfp4": Kind(
+        ((1, 2), (1, nvfp4.BLOCK), (None, None)),
+        lambda codes, scales, overall: nvfp4.dequantize_rows(codes, fp8_weights.code_values(scales)) * overall,
+        1,
+    ),
+}
+
+
+def grid(shape: tuple[int, int], cell: Cell) -> list[int]:
+    """The shape of a tensor whose entries cover a matrix."""
+    return [math.ceil(size / step) if step else 1 for size, step in zip(shape, cell, strict=True)]
+
+
+class Matrix(NamedTuple):
+    """[out, in]. Each tensor has two axes: the codes come first, and scales are float32 unless they are codes too.
+
+    Attributes:
+        name: Its file and name, for an error message.
+        kind: A key of `KINDS`.
+    """
+
+    name: str
+    kind: str
+    shape: tuple[int, int]
+    tensors: tuple[paddle.Tensor, ...]
+
+    def cut(self, axis: int, part: range) -> "Matrix":
+        """Some rows (axis 0) or columns (axis 1), as views. They must start where the scales' blocks do."""
+        tensors = []
+        for tensor, cell in zip(self.tensors, KINDS[self.kind].cells, strict=True):
+            if step := cell[axis]:
+                if part.start % step:
+                    raise ValueError(
+                        f"{self.name} has scales for blocks of {step}, so it cannot be cut at {part.start}"
+                    )
+                entries = slice(part.start // step, math.ceil(part.stop / step))
+                tensor = tensor[:, entries] if axis else tensor[entries]
+            tensors.append(tensor)
+        shape = (self.shape[0], len(part)) if axis else (len(part), self.shape[1])
+        return self._replace(shape=shape, tensors=tuple(tensors))
+
+    def load(self, place: paddle.base.core.Place | None = None) -> "Matrix":
+        """The same on `place` or the default device, checked to be finite. On the CPU it may be a view of its file."""
+        place = place or places.default_place()
+        with places.as_default(place):
+            tensors = tuple(places.moved(tensor.contiguous(), place) for tensor in self.tensors)
+            for index, tensor in enumerate(tensors):
+                if tensor.is_floating_point():
+                    check_finite(self.name, tensor)
+                elif index == KINDS[self.kind].e4m3 and ((tensor == 0x7F).any() or (tensor == 0xFF).any()):
+                    raise ValueError(f"{self.name} must be finite, but has a NaN")
+        return self._replace(tensors=tensors)
+
+    def decode(self) -> paddle.Tensor:
+        """Its values in float32."""
+        with places.as_default(self.tensors[0].place):
+            return KINDS[self.kind].decode(*(tensor.contiguous() for tensor in self.tensors))
