@@ -11,7 +11,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -186,7 +185,9 @@ def compile_goal(goal: str, folder: Path, targets: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_text(_ninja_file(targets))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-    if subprocess.run([sys.executable, "-m", "ninja", "-C", folder, "-j", jobs, goal]).returncode:
+    # `python -m ninja` misses its program if the package comes from another environment, as in scripts/test.sh.
+    ninja = next(file.locate() for file in importlib.metadata.files("ninja") or () if file.name == "ninja")
+    if subprocess.run([ninja, "-C", folder, "-j", jobs, goal]).returncode:
         raise BuildError("The kernels did not compile; the compiler's message is above.")
 
 

@@ -37,6 +37,8 @@ def _refuse(message: str) -> NoReturn:
 def check_paddle() -> None:
     if importlib.util.find_spec("paddle") is None:
         _refuse(f"paddle_moe needs PaddlePaddle. {_HOW_TO_INSTALL}")
+    # Paddle says this whenever it is imported, though only its own build tools would use ccache.
+    warnings.filterwarnings("ignore", "No ccache found")
     import paddle
 
     if not hasattr(paddle, "is_compiled_with_cuda"):  # Uninstalling one build of two leaves an empty folder.

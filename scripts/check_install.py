@@ -123,7 +123,7 @@ def check(folder: Path, case: Case, full_build: bool) -> None:
     python = environment.bin / "python"
     environment.run(python, "-c", LOAD)
     # Hidden GPUs, since only Hopper's kernels are built, and perhaps only a few of them.
-    environment.run(environment.bin / "paddle-moe", "demo", says="backend: cpu.*error: +[3-7]", CUDA_VISIBLE_DEVICES="")
+    environment.run(environment.bin / "paddle-moe", "demo", says="backend: cpu.*from FP8", CUDA_VISIBLE_DEVICES="")
     (environment.package / "custom_ops" / FEW_SOURCES[0]).unlink()  # as after an upgrade
     environment.run(python, "-c", LOAD, says="another revision.*paddle-moe build", fails=True)
     versions = "import platform, setuptools; print(platform.python_version(), setuptools.__version__)"

@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
-# Runs a small MoE layer. For a real one: scripts/demo.sh --model FOLDER_OR_HUB_ID --layer N
+# Sets up what it needs, and runs a small MoE layer. For a real one: scripts/demo.sh --model FOLDER_OR_HUB_ID --layer N
 set -euo pipefail
-exec "${PYTHON:-python3}" -m paddle_moe demo "$@"
+exec "${PYTHON:-python3}" "$(dirname "$0")/prepare.py" demo -m paddle_moe demo "$@"

@@ -15,6 +15,13 @@ stage() {
   "${@:2}" || failed+=("$1")
 }
 
+# A Python that has all it needs is used as it is, so this works offline.
+ready='import hypothesis, ml_dtypes, pytest, torch; from paddle_moe import extension; extension.kernels()'
+if ! "$python" -c "$ready" 2>/dev/null; then
+  "$python" scripts/prepare.py tests
+  python=$PWD/build/venv/bin/python
+fi
+
 "$python" -m paddle_moe info
 # The tests would all skip without a GPU.
 "$python" -c 'import paddle, sys; sys.exit("Paddle sees no GPU." if paddle.get_device() == "cpu" else 0)'
@@ -23,8 +30,8 @@ workers=()
 if "$python" -c "import xdist" 2>/dev/null; then
   workers=(-n auto --maxprocesses "${WORKERS:-10}")
 fi
-stage "tests" scripts/test.sh -q -m gpu -k "not ($large)" "${workers[@]}"
-stage "large tests" scripts/test.sh -q -m gpu -k "$large"
+stage "tests" "$python" -m pytest -q -m gpu -k "not ($large)" "${workers[@]}"
+stage "large tests" "$python" -m pytest -q -m gpu -k "$large"
 stage "benchmarks" "$python" scripts/benchmark.py --out "$results" "${@:2}"
 
 printf '\n== done in %d s; the timings are in %s\n' "$SECONDS" "$results"

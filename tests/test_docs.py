@@ -121,8 +121,8 @@ def check_command(monkeypatch, words):
         case [script, *arguments] if script.endswith(".sh"):  # With `echo` for Python, it prints what it would run.
             variables = os.environ | {"PYTHON": "echo"}
             printed = subprocess.check_output([ROOT / script, *arguments], cwd=ROOT, env=variables, text=True)
-            assert re.search(r"^(-m|scripts/)", printed, re.MULTILINE)
-            for line in re.findall(r"^(?:-m paddle_moe|scripts/).*", printed, re.MULTILINE):
+            assert re.search(r"-m (paddle_moe|pytest)", printed)
+            for line in re.findall(r"-m paddle_moe.*|^scripts/.*", printed, re.MULTILINE):
                 check_command(monkeypatch, ["python", *line.split()])
         case _:
             pytest.fail(f"no test knows the command {words[0]}")

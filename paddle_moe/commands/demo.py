@@ -1,4 +1,4 @@
-"""Run one FP8 MoE layer on the default device, and print its time and its error against float32."""
+"""Run one FP8 MoE layer on the default device, and print its time, its kernels' error and the format's."""
 
 import argparse
 import statistics
@@ -34,6 +34,12 @@ def _time_us(layer: FusedMoE, x: paddle.Tensor) -> float:
         return timing.replay_us(graph) / calls
 
 
+def _error(actual: paddle.Tensor, expected: paddle.Tensor) -> float:
+    """The relative L2 error of the median row."""
+    rows, wanted = (tensor.cpu().astype("float32").numpy() for tensor in (actual, expected))
+    return float(np.median(np.linalg.norm(rows - wanted, axis=1) / np.linalg.norm(wanted, axis=1)))
+
+
 def _backend_note(layer: FusedMoE, x: paddle.Tensor) -> str:
     if layer.backend == "cpu":
         return f" ({cpu.instructions()})"
@@ -58,11 +64,13 @@ def run(args: argparse.Namespace) -> None:
 
     config = layer.config
     x = _normal(generator, args.tokens, config.hidden_size)
-    expected = moe.unquantized(x, *layer.route(x), config, float_expert)
-    errors = (layer(x).astype("float32") - expected).norm(axis=1) / expected.norm(axis=1)
+    plain = FusedMoE(config, "fp8", backend="reference")
+    plain.set_state_dict(layer.state_dict())
+    in_fp8, in_float32 = plain(x), moe.unquantized(x, *plain.route(x), config, float_expert)
     widths = f"{config.hidden_size} x {config.intermediate_size}"
     print(f"layer:   {config.num_experts} experts of {widths}, top {config.top_k}, fp8")
     print(f"device:  {describe_device()}")
     print(f"backend: {layer.backend}{_backend_note(layer, x)}")
     print(f"time:    {_time_us(layer, x):.1f} us for {args.tokens} tokens")
-    print(f"error:   {np.median(errors.numpy()):.1%} against float32 (median row, relative L2)")
+    print(f"error:   {_error(layer(x), in_fp8):.2%} from the kernels, against plain Paddle ops in FP8")
+    print(f"         {_error(in_fp8, in_float32):.2%} from FP8 itself, against float32")

@@ -1,12 +1,18 @@
 """The `paddle-moe` command."""
 
+import itertools
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import paddle
 import pytest
 
-from paddle_moe import cli
+from paddle_moe import FusedMoE, cli
 from paddle_moe.backends import cpu
+from tests.equipment import ROOT
 from tests.equipment.moe_cases import own_backend
 
 
@@ -17,7 +23,28 @@ def test_demo(device, capsys):
     printed = capsys.readouterr().out
     on_cpu = "cpu" if cpu.is_built() else "reference (slow: "
     assert f"backend: {on_cpu if device == 'cpu' else own_backend(device)}" in printed
-    assert 3 < float(re.search(r"error: +([\d.]+)%", printed)[1]) < 8
+    of_kernels, of_format = map(float, re.findall(r"([\d.]+)% from", printed))
+    assert of_kernels < 1 and 3 < of_format < 8
+
+
+@pytest.mark.cpu_kernels
+def test_the_demo_tells_a_kernel_s_fault_from_the_format_s_error(monkeypatch, capsys):
+    forward = FusedMoE.forward
+    monkeypatch.setattr(FusedMoE, "forward", lambda layer, x: forward(layer, x) * next(factors))
+    factors = itertools.chain([1.0], itertools.repeat(1.25))  # The first call is the reference's.
+    assert cli.main(["demo", "--tokens", "16"]) == 0
+    of_kernels, of_format = map(float, re.findall(r"([\d.]+)% from", capsys.readouterr().out))
+    assert 24 < of_kernels < 26 and 3 < of_format < 8
+
+
+def test_a_command_is_quiet_without_ccache_and_logs_no_request(tmp_path):
+    for tool in "cat", "grep", "which":  # Paddle runs these when it is imported.
+        if found := shutil.which(tool):
+            (tmp_path / tool).symlink_to(found)
+    code = "from paddle_moe import cli; cli.main(['info']); import logging; logging.getLogger('httpx').info('GET')"
+    variables = os.environ | {"PATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert "backends:" in done.stdout and not re.search("ccache found|GET", done.stderr)
 
 
 def test_info(device, capsys):
