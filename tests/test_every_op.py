@@ -9,9 +9,10 @@ import pytest
 from paddle_moe import ops
 from tests.equipment import probes
 from tests.equipment.catalogue import ENTRIES, ORACLE, Call, Dice, everywhere, on_the_cpu, on_the_gpu
-from tests.equipment.catalogue.calls import BF16, HALF, assert_all_same_bits, assert_within
+from tests.equipment.catalogue.calls import BF16, assert_all_same_bits
 from tests.equipment.catalogue.rubbish import laid_out
 from tests.equipment.op_checks import assert_same_bits, to_numpy, to_paddle
+from tests.equipment.tolerances import HALF, assert_within
 
 pytestmark = pytest.mark.cpu_kernels
 # Picks that bring in every optional tensor.

@@ -4,10 +4,8 @@ import numpy as np
 
 from paddle_moe import PagedAttention, ops
 from tests.equipment.catalogue.backends import GPU_BACKENDS
-from tests.equipment.catalogue.calls import E4M3, FEW, HALF, SOME, Call, Tolerance, entry, op
-
-# A log-sum-exp may be near 0, where a float32 error of its terms' size is large beside it.
-LOG_SUM_EXP = Tolerance(1e-4, 1e-2)
+from tests.equipment.catalogue.calls import E4M3, FEW, SOME, Call, entry, op
+from tests.equipment.tolerances import HALF, LOG_SUM_EXP
 
 
 class Heads:

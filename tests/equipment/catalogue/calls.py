@@ -13,6 +13,7 @@ import numpy as np
 
 from tests.equipment.catalogue.backends import chosen
 from tests.equipment.op_checks import as_list, assert_same_bits, to_numpy, to_paddle
+from tests.equipment.tolerances import assert_within
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 FEW, SOME, MANY, THOUSANDS = range(1, 9), range(9, 70), range(70, 400), range(4096, 4200)
@@ -87,21 +88,6 @@ class Dice:
         return np.int32([0, *np.sort(self.counts(parts - 1, total)), total])
 
 
-class Tolerance(NamedTuple):
-    """On the relative L2 error along the last axis: of at least half of the rows, and of every row."""
-
-    typical: float
-    worst: float
-
-
-FLOAT32 = Tolerance(2e-5, 2e-5)
-# Sums in another order, rounded to 16 bits once or a few times.
-HALF = Tolerance(2**-7, 2**-5)
-# A last bit before the quantiser can move a code by a step, and in a narrow row that code can be all that counts.
-FP8_STEP = Tolerance(0.01, 2**-3)
-FP4_STEP = Tolerance(0.01, 2**-1)
-
-
 @dataclasses.dataclass
 class Call:
     """
@@ -143,28 +129,23 @@ class Call:
     def run(self, device, **replaced):
         return self.download(self.launch(device, self.upload(device, **replaced)))
 
+    def without_near_ties(self, actual, expected):
+        """Both lists of outputs, less the few rows that chose other ids."""
+        if not self.near_ties:
+            return actual, expected
+        (ids,) = (index for index, output in enumerate(expected) if output.dtype.kind == "i")
+        same = (actual[ids] == expected[ids]).all(axis=-1)
+        assert (~same).sum() <= same.size // 32
+        return [[output[same] for output in outputs] for outputs in (actual, expected)]
+
     def assert_close(self, actual, expected):
         assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
-        if self.near_ties:
-            (ids,) = (index for index, output in enumerate(expected) if output.dtype.kind == "i")
-            same = (actual[ids] == expected[ids]).all(axis=-1)
-            assert (~same).sum() <= same.size // 32
-            actual, expected = ([output[same] for output in outputs] for outputs in (actual, expected))
+        actual, expected = self.without_near_ties(actual, expected)
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             if index in self.tolerances:
                 assert_within(*pair, self.tolerances[index])
             else:
                 assert_same_bits(*pair)
-
-
-def assert_within(actual, expected, tolerance):
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    special = ~np.isfinite(expected)
-    np.testing.assert_array_equal(actual[special], expected[special])
-    actual[special] = expected[special] = 0
-    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1).clip(1e-30)
-    assert errors.max(initial=0) <= tolerance.worst, f"at row {np.unravel_index(errors.argmax(), errors.shape)}"
-    assert (errors <= tolerance.typical).sum() >= errors.size // 2
 
 
 def assert_all_same_bits(actual, expected):

@@ -4,18 +4,9 @@ import numpy as np
 
 from paddle_moe import ops
 from tests.equipment.catalogue.backends import FP8_BACKENDS
-from tests.equipment.catalogue.calls import (
-    BF16,
-    E4M3,
-    FEW,
-    HALF,
-    MANY,
-    THOUSANDS,
-    Call,
-    entry,
-    live_rows,
-)
+from tests.equipment.catalogue.calls import BF16, E4M3, FEW, MANY, THOUSANDS, Call, entry, live_rows
 from tests.equipment.catalogue.quant import block_scales, fp8_rows
+from tests.equipment.tolerances import HALF
 
 
 def _product(dice, function, rows, groups, **more):

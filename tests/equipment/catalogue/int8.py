@@ -3,18 +3,9 @@
 import numpy as np
 
 from paddle_moe import ops
-from tests.equipment.catalogue.calls import (
-    BF16,
-    FEW,
-    FLOAT32,
-    HALF,
-    MANY,
-    SOME,
-    Call,
-    entry,
-    op,
-)
+from tests.equipment.catalogue.calls import BF16, FEW, MANY, SOME, Call, entry, op
 from tests.equipment.catalogue.nvfp4 import WIDTHS
+from tests.equipment.tolerances import FLOAT32, HALF
 
 
 @entry("moe_expert_dispatch")

@@ -9,23 +9,11 @@ from paddle_moe import FP8Linear, FusedMoE, MoEConfig
 from paddle_moe.backends import sm100
 from paddle_moe.formats import FORMATS
 from tests.equipment.catalogue.backends import FP8_BACKENDS, GPU_BACKENDS, ORACLE
-from tests.equipment.catalogue.calls import (
-    BF16,
-    FEW,
-    FLOAT32,
-    FP4_STEP,
-    FP8_STEP,
-    HALF,
-    MANY,
-    SOME,
-    Call,
-    Dice,
-    entry,
-    live_rows,
-)
+from tests.equipment.catalogue.calls import BF16, FEW, MANY, SOME, Call, Dice, entry, live_rows
 from tests.equipment.catalogue.quant import fp8_rows
 from tests.equipment.op_checks import to_paddle
 from tests.equipment.played_ranks import group_of_twins
+from tests.equipment.tolerances import FLOAT32, FP4_STEP, FP8_STEP, HALF
 
 FLOAT_TYPES = (BF16, np.float16, np.float32)
 TOLERANCES = dict.fromkeys(FORMATS, HALF) | {"fp8": FP8_STEP, "fp8_ue8m0": FP8_STEP, "nvfp4_w4a4": FP4_STEP}

@@ -3,20 +3,8 @@
 import numpy as np
 
 from paddle_moe import ops
-from tests.equipment.catalogue.calls import (
-    BF16,
-    E4M3,
-    FEW,
-    FP4_STEP,
-    HALF,
-    MANY,
-    SOME,
-    THOUSANDS,
-    Call,
-    entry,
-    op,
-    round_up,
-)
+from tests.equipment.catalogue.calls import BF16, E4M3, FEW, MANY, SOME, THOUSANDS, Call, entry, op, round_up
+from tests.equipment.tolerances import FP4_STEP, HALF
 
 WIDTHS = (16, 80, 192, 416, 1152)
 

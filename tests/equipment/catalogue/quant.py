@@ -3,18 +3,8 @@
 import numpy as np
 
 from paddle_moe import ops
-from tests.equipment.catalogue.calls import (
-    E4M3,
-    FEW,
-    FP8_STEP,
-    HALF,
-    SOME,
-    Call,
-    entry,
-    live_rows,
-    op,
-    round_up,
-)
+from tests.equipment.catalogue.calls import E4M3, FEW, SOME, Call, entry, live_rows, op, round_up
+from tests.equipment.tolerances import FP8_STEP, HALF
 
 BLOCKS = (128, 256, 640, 1152)
 
@@ -52,6 +42,8 @@ def _masked(dice, name):
         "input": dice.normal(experts, capacity, width << gated, dtype=dice.half_type()),
         "token_nums_per_expert" if gated else "recv_expert_count": counts,
     }
-    tolerances = ({0: FP8_STEP, 1: HALF} if quantized else {0: HALF}) if gated else {}
+    tolerances = {0: FP8_STEP if quantized else HALF} if gated else {}
+    if gated and quantized and not options["use_ue8m0"]:  # Packed exponents have no nearby values.
+        tolerances[1] = HALF
     defined = dict.fromkeys(range(1 + quantized), live_rows(counts, capacity))
     return Call(op(getattr(ops, name), **options), tensors, tolerances, defined, by_row=tuple(tensors))

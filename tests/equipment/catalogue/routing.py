@@ -3,16 +3,8 @@
 import numpy as np
 
 from paddle_moe import ops
-from tests.equipment.catalogue.calls import (
-    FEW,
-    FLOAT32,
-    MANY,
-    SOME,
-    THOUSANDS,
-    Call,
-    entry,
-    op,
-)
+from tests.equipment.catalogue.calls import FEW, MANY, SOME, THOUSANDS, Call, entry, op
+from tests.equipment.tolerances import FLOAT32
 
 EXPERTS = (FEW, SOME, MANY, range(400, 1025))
 

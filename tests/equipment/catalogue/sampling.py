@@ -3,7 +3,8 @@
 import numpy as np
 
 from paddle_moe import ops
-from tests.equipment.catalogue.calls import BF16, FEW, FLOAT32, SOME, Call, entry, op
+from tests.equipment.catalogue.calls import BF16, FEW, SOME, Call, entry, op
+from tests.equipment.tolerances import FLOAT32
 
 
 def _logits(dice):
