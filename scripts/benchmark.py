@@ -1,57 +1,51 @@
-"""Check and time benchmark cases on the GPU, and merge the results into a JSON file."""
+"""Check and time the benchmarks on the GPU, or on one CPU core, and write the tables in the docs from the results."""
 
 import argparse
-import importlib
-import json
-import pkgutil
+import os
 import sys
-import traceback
-from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
-import benchmarks
-import torch
-from benchmarks import harness
 
-
-def all_cases() -> Iterator[harness.Case]:
-    for module in pkgutil.iter_modules(benchmarks.__path__):
-        if module.name != "harness":
-            yield from importlib.import_module(f"benchmarks.{module.name}").cases()
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help="starts of case names, with * as a wildcard (default: all)")
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument("--out", type=Path, help="the GPU's results file; other cases' rows in it are kept")
+    job.add_argument("--cpu", action="store_true", help="time on one core, into docs/benchmarks/cpu.json and cpu.md")
+    job.add_argument("--report", action="store_true", help="write the GPU's tables and plot from docs/benchmarks")
+    job.add_argument("--check", action="store_true", help="compare all the tables with the recorded results")
+    job.add_argument("--fetch-peers", type=Path, metavar="FOLDER", help="download the peers into a new or empty folder")
+    args = parser.parse_args()
+    if args.prefixes and (args.report or args.check or args.fetch_peers):
+        parser.error("--report, --check and --fetch-peers time nothing, so they take no prefixes")
+    return args
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prefixes", nargs="*", default=[""], help="starts of case names, with * as a wildcard")
-    parser.add_argument("--out", type=Path, help="the results file; other cases' rows in it are kept")
-    args = parser.parse_args()
-    chosen = [case for case in all_cases() if any(fnmatch(case.name, f"{prefix}*") for prefix in args.prefixes)]
-    if not chosen:
-        parser.error(f"no case starts with any of {args.prefixes}")
-    rows = {row["name"]: row for row in json.loads(args.out.read_text())} if args.out and args.out.exists() else {}
-    harness.share_stream()
-    failures = 0
-    # These come from the H100's limits and from Hopper's plans.
-    left_out = () if "H100" in torch.cuda.get_device_name() else ("floor_us", "scratch_mb")
-    for case in chosen:
-        torch.manual_seed(0)
-        try:
-            rows[case.name] = {
-                "name": case.name,
-                **{key: value for key, value in case.run().items() if key not in left_out},
-            }
-        except AssertionError:
-            failures += 1
-            rows.pop(case.name, None)
-            print(f"{case.name} gave a wrong result:\n{traceback.format_exc(limit=-1)}")
-        except (MemoryError, torch.OutOfMemoryError):
-            print(f"{case.name} does not fit in this GPU's memory")
-        else:
-            print(*rows[case.name].values(), flush=True)
-        if args.out:
-            args.out.write_text("[\n" + ",\n".join(map(json.dumps, rows.values())) + "\n]\n")
-    return 1 if failures else 0
+    """Each job imports its own libraries, since only the GPU's needs a CUDA build of PyTorch."""
+    args = parse()
+    if args.fetch_peers:
+        from benchmarks import fetch_peers
+
+        fetch_peers.fetch_all(args.fetch_peers)
+    elif args.report or args.check:
+        from benchmarks import report
+
+        report.update(args.check)
+        if args.check:
+            from benchmarks.cpu import runner as cpu
+
+            cpu.check_tables()
+    elif args.cpu:
+        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before they load
+        from benchmarks.cpu import runner as cpu
+
+        cpu.run(args.prefixes)
+    else:
+        from benchmarks.gpu import runner as gpu
+
+        return gpu.run(args.prefixes, args.out)
+    return 0
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ from typing import Any
 import paddle
 import torch
 
-from paddle_moe import timing
+from paddle_moe import roofline, timing
 from paddle_moe.checks import dtype_name
 
 Row = dict[str, Any]
+H100 = roofline.Limits(3.18e6, 1487e6)  # measured: a plain read, and a dense FP8 product
+H100_BF16 = H100._replace(flops_per_us=783e6)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ import numpy as np
 import paddle
 import torch
 
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
-from benchmarks.quant import num_sets
+from benchmarks.gpu.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.quant import num_sets
+from benchmarks.gpu.untuned import EXPERTS, Pairs, assert_close, timed, untuned_cases
 from paddle_moe import ops
 
 HIDDEN = 7168
@@ -78,6 +79,16 @@ def combine(tokens: int, local_experts: int, all_experts: int) -> Row:
     return measure(calls, check)
 
 
+def count_tokens(tokens: int) -> Row:
+    pairs = Pairs(tokens)
+    return timed(
+        lambda ids: ops.count_tokens_per_expert_func(ids, EXPERTS),
+        [pairs.ids],
+        lambda counts: assert_close(counts[0], pairs.counts, 0),
+        8 * pairs.rows,
+    )
+
+
 def cases() -> Iterator[Case]:
     for name, run in (("ep_moe_expert_dispatch_fp8", dispatch), ("ep_moe_expert_combine", combine)):
         for local_experts, all_experts in ((32, 32), (8, 64)):
@@ -85,3 +96,4 @@ def cases() -> Iterator[Case]:
                 yield Case(
                     f"ops/{name}/{local_experts}-experts/{tokens}", partial(run, tokens, local_experts, all_experts)
                 )
+    yield from untuned_cases({"count_tokens_per_expert_func": count_tokens})

@@ -79,7 +79,7 @@ class _StandIns:
 @functools.cache
 def install(folder: Path) -> None:
     if not (folder / "vllm/third_party/deep_gemm").is_dir():
-        raise FileNotFoundError(f"{folder} holds no peers: run `python scripts/fetch_peers.py {folder}`")
+        raise FileNotFoundError(f"{folder} holds no peers: run `python scripts/benchmark.py --fetch-peers {folder}`")
     sys.path.insert(0, str(folder.resolve()))
     sys.meta_path.append(_StandIns())
 

@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 import paddle
 import torch
+import torch.nn.functional as F
 
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.untuned import EXPERTS, HIDDEN, WIDTH, Pairs, assert_close, normal, timed, untuned_cases
 from paddle_moe import ops
 
 # Experts, capacity, output width, live rows.
@@ -85,6 +87,27 @@ def masked(experts: int, capacity: int, width: int, tokens: int, swiglu: bool, u
     return measure([partial(op, x, to_paddle(counts), 128, ue8m0) for x in inputs], check)
 
 
+def padded_quant(tokens: int) -> Row:
+    x = normal(tokens, HIDDEN)
+
+    def check(codes: torch.Tensor, scales: torch.Tensor) -> None:
+        check_quantized(x, codes.view(torch.uint8), scales[:tokens])
+
+    return timed(lambda x: ops.per_token_quant_padding(x, 128), [x], check, 3 * x.numel())
+
+
+def masked_swiglu(tokens: int) -> Row:
+    pairs = Pairs(tokens)
+    x, count = normal(EXPERTS, int(pairs.counts.max()) + 9, 2 * WIDTH), int(pairs.counts[pairs.expert])
+    gate, up = x[pairs.expert, :count].float().chunk(2, 1)
+    return timed(
+        ops.group_swiglu_with_masked,
+        [x, pairs.counts],
+        lambda out: assert_close(out[pairs.expert, :count], F.silu(gate) * up),
+        6 * pairs.rows * WIDTH,
+    )
+
+
 def cases() -> Iterator[Case]:
     for tokens in (1, 128, 4096, 16384):
         yield Case(f"ops/per_token_quant/{tokens}x7168", partial(dense, tokens, 7168))
@@ -94,3 +117,4 @@ def cases() -> Iterator[Case]:
         name = "ops/fused_mask_swiglu_fp8_quant/{}x{}x{}/{}".format(*shape)
         yield Case(name, partial(masked, *shape, True, False))
         yield Case(f"{name}/ue8m0", partial(masked, *shape, True, True))
+    yield from untuned_cases({"per_token_quant_padding": padded_quant, "group_swiglu_with_masked": masked_swiglu})

@@ -6,8 +6,8 @@ from functools import partial
 import paddle
 import torch
 
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
-from benchmarks.quant import num_sets
+from benchmarks.gpu.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.quant import num_sets
 from paddle_moe import ops
 
 

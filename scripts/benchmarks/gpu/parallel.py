@@ -10,8 +10,8 @@ import paddle
 import torch
 from paddle.distributed.communication.group import Group
 
-from benchmarks import moe
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu import fused_moe
+from benchmarks.gpu.harness import H100, Case, Row, as_torch, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig
 from paddle_moe.backends import backend_for
 from paddle_moe.formats import FORMATS
@@ -26,7 +26,7 @@ NAMES = FORMATS["fp8"].names
 
 
 def _local_layers(experts: int, count: int) -> list[FusedMoE]:
-    return moe._layers(MoEConfig(HIDDEN, WIDTH, experts, 1, shared_intermediate_size=WIDTH), count)
+    return fused_moe._layers(MoEConfig(HIDDEN, WIDTH, experts, 1, shared_intermediate_size=WIDTH), count)
 
 
 def _local_layer(experts: int) -> FusedMoE:
@@ -47,7 +47,7 @@ def _assert_close(y: torch.Tensor, expected: torch.Tensor) -> None:
 
 def _floor_us(experts: int, pairs: int, moved_bytes: int) -> float:
     weights = 3 * HIDDEN * WIDTH
-    return round(max((experts * weights + moved_bytes) / moe.H100[0], 2 * pairs * weights / moe.H100[1]), 1)
+    return round(max((experts * weights + moved_bytes) / H100[0], 2 * pairs * weights / H100[1]), 1)
 
 
 def _low_latency(experts: int, rows: int) -> Row:
@@ -61,7 +61,7 @@ def _low_latency(experts: int, rows: int) -> Row:
     def check(y: paddle.Tensor) -> None:
         for expert in (0, experts // 2, experts - 1):
             tensors = [as_torch(getattr(layers[0], name))[expert] for name in NAMES]
-            _assert_close(as_torch(y)[expert, :rows], moe.apply_expert(x[expert, :rows].float(), tensors)[0])
+            _assert_close(as_torch(y)[expert, :rows], fused_moe.apply_expert(x[expert, :rows].float(), tensors)[0])
 
     calls = [functools.partial(layer.deepep_low_latency, recv_x, counts, rows) for layer in layers]
     row = measure(calls, check, flush_cache=False)
@@ -71,7 +71,7 @@ def _low_latency(experts: int, rows: int) -> Row:
 def _normal(ranks: int, tokens: int) -> Row:
     """What rank 0 receives when every rank has `tokens` tokens."""
     experts = DEEPSEEK.num_experts // ranks
-    ids, weights = moe.draw_routing(DEEPSEEK, ranks * tokens)
+    ids, weights = fused_moe.draw_routing(DEEPSEEK, ranks * tokens)
     received = (ids < experts).any(dim=1)
     routing = to_paddle(torch.where(ids < experts, ids, -1)[received]), to_paddle(weights[received])
     layer, x = _local_layer(experts), torch.randn(int(received.sum()), HIDDEN, device="cuda", dtype=torch.bfloat16)
@@ -117,8 +117,8 @@ def _forward(ranks: int, tokens: int, capacity: int | None) -> Row:
     def check(y: paddle.Tensor) -> None:
         routed = local.experts(x, to_paddle(as_torch(ids) % experts), weights)
         tensors = [local.state_dict()[f"shared_experts.{name}"] for name in NAMES]
-        rows = slice(0, None, -(-tokens // moe.SAMPLED_ROWS))
-        shared = moe.apply_expert(as_torch(x)[rows].float(), list(map(as_torch, tensors)))[0]
+        rows = slice(0, None, -(-tokens // fused_moe.SAMPLED_ROWS))
+        shared = fused_moe.apply_expert(as_torch(x)[rows].float(), list(map(as_torch, tensors)))[0]
         _assert_close(as_torch(y)[rows], as_torch(routed)[rows] + shared)
 
     with mock.patch.multiple(collectives, all_to_all=lambda rows, *_: rows, gather_on_host=lambda *_: table):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.deep_gemm_utils import count_expert_nu
 from vllm.model_executor.layers.quantization.utils.fp8_utils import silu_mul_per_token_group_quant_fp8_colmajor
 from vllm.third_party import deep_gemm
 
-from peers import Experts, Operand, Weights
+from benchmarks.peers import Experts, Operand, Weights
 
 MOST_MASKED_TOKENS = 512  # The masked layout has room for every token in every expert.
 

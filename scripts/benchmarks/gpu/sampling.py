@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 import paddle
 import torch
 
-from benchmarks import harness
+from benchmarks.gpu import harness
+from benchmarks.gpu.harness import Row
+from benchmarks.gpu.untuned import VOCAB, untuned_case, with_floor
 from paddle_moe import ops
 
 BATCHES = (1, 32, 256)
@@ -114,6 +116,10 @@ EXTRAS: dict[str, Callable[[int, int], harness.Row]] = {
 }
 
 
+def sampler(run: Callable[..., Row], entry_bytes: int, limit: float, batch: int) -> Row:
+    return with_floor(run(batch, VOCAB, limit), entry_bytes * batch * VOCAB)
+
+
 def cases() -> Iterator[harness.Case]:
     for batch in BATCHES:
         for vocab in VOCABS:
@@ -126,3 +132,12 @@ def cases() -> Iterator[harness.Case]:
             yield harness.Case(f"sampling-extra/{batch}x{vocab}/p0.8", run)
         for name, extra in EXTRAS.items():
             yield harness.Case(f"sampling-extra/{batch}x151936/{name}", functools.partial(extra, batch, 151936))
+    samplers: list[tuple[str, Callable[..., Row], int, float]] = [
+        ("rejection_top_p_sampling", sample_jointly, 4, 0.9),
+        ("sample_from_logits", sample_logits, 2, 0.9),
+        ("top_k_renorm_probs", renormalize, 8, 20),
+        ("min_p_sampling", filter_min_p, 8, 0.1),
+    ]
+    for name, *arguments in samplers:
+        for batch in (3, 300):
+            yield untuned_case(f"{name}/{batch}", sampler, *arguments, batch)

@@ -1,4 +1,4 @@
-"""SGLang's Triton kernel and DeepGEMM on our cases, if $PADDLE_MOE_PEERS names the folder of `fetch_peers.py`."""
+"""SGLang's Triton kernel and DeepGEMM on our cases, if $PADDLE_MOE_PEERS names the folder of `--fetch-peers`."""
 
 import contextlib
 import functools
@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from peers import Weights
 
-from benchmarks import gemm, moe
-from benchmarks.harness import Case, Row, as_torch
+from benchmarks.gpu import deep_gemm, fused_moe
+from benchmarks.gpu.harness import Case, Row, as_torch
+from benchmarks.peers import Weights
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.timing import COLD_BYTES
 
@@ -66,18 +66,18 @@ def _weights(layer: FusedMoE) -> Weights:
 
 def _check(layer: FusedMoE, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, y: torch.Tensor) -> None:
     """The peers round SwiGLU in their own ways, so they are held to the format's error and not to its result."""
-    rows, expected, exact = moe.sample_results(layer, x, ids, shares)
+    rows, expected, exact = fused_moe.sample_results(layer, x, ids, shares)
     errors = (y[rows].float() - exact).norm(dim=1)
     assert errors.norm() < 1.05 * (expected - exact).norm(), errors.norm() / (expected - exact).norm()
     assert (errors < 1.25 * (expected - exact).norm(dim=1)).all()
 
 
 def _run_layer(peer: ModuleType, config: MoEConfig, tokens: int) -> Row:
-    layers, inputs = moe.rotate_layers(config, tokens), []
+    layers, inputs = fused_moe.rotate_layers(config, tokens), []
     weights = {layer: _weights(layer) for layer in set(layers)}
     for call, layer in enumerate(layers):
         x = torch.randn(tokens, config.hidden_size, device="cuda").bfloat16()
-        ids, shares = moe.draw_like_peers(config, tokens, call)
+        ids, shares = fused_moe.draw_like_peers(config, tokens, call)
         inputs.append((weights[layer], x, ids.int(), shares))
     variants = {
         name: [functools.partial(experts, *arguments) for arguments in inputs]
@@ -88,10 +88,10 @@ def _run_layer(peer: ModuleType, config: MoEConfig, tokens: int) -> Row:
 
 
 def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: int, depth: int) -> Row:
-    a_shape = (groups, gemm.MASKED_CAPACITY) if kind == "masked" else (groups * rows,)
-    codes, scales = gemm.draw_operand(*a_shape, depth, block_rows=1)
+    a_shape = (groups, deep_gemm.MASKED_CAPACITY) if kind == "masked" else (groups * rows,)
+    codes, scales = deep_gemm.draw_operand(*a_shape, depth, block_rows=1)
     a, out = (codes, deepgemm.column_major(scales)), codes.new_empty(*a_shape, columns, dtype=torch.bfloat16)
-    weights = gemm.draw_operand(groups, columns, depth, block_rows=128)
+    weights = deep_gemm.draw_operand(groups, columns, depth, block_rows=128)
     indices = torch.arange(groups, device="cuda", dtype=torch.int32).repeat_interleave(rows)
     counts = indices.new_full([groups], rows)
     layout = {"dense": [], "contiguous": [indices], "masked": [counts, rows]}[kind]
@@ -102,7 +102,7 @@ def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: 
     last = (-1, slice(rows - min(rows, 64), rows)) if kind == "masked" else slice(-min(rows, 64), None)
 
     def check(_: None) -> None:
-        gemm.check_rows((codes[last], scales[last]), (weights[0][-1], weights[1][-1]), out[last])
+        deep_gemm.check_rows((codes[last], scales[last]), (weights[0][-1], weights[1][-1]), out[last])
 
     row = _measure(calls, check)
     return row | {"tflops": round(2 * groups * rows * columns * depth / row["us"] / 1e6)}
@@ -110,7 +110,7 @@ def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: 
 
 def _run_low_latency(deepgemm: ModuleType, rows: int) -> Row:
     experts = ONE_RANK.num_experts
-    layers = moe.rotate_layers(ONE_RANK, experts * rows // ONE_RANK.top_k)
+    layers = fused_moe.rotate_layers(ONE_RANK, experts * rows // ONE_RANK.top_k)
     x = torch.randn(experts, LOW_LATENCY_CAPACITY, ONE_RANK.hidden_size, device="cuda", dtype=torch.bfloat16)
     counts = torch.full([experts], rows, device="cuda", dtype=torch.int32)
     received = deepgemm.quantize_masked(x, counts, rows, swiglu=False)
@@ -126,21 +126,21 @@ def _run_low_latency(deepgemm: ModuleType, rows: int) -> Row:
 def cases() -> Iterator[Case]:
     if not (folder := os.environ.get("PADDLE_MOE_PEERS")):
         return
-    from peers import loading
+    from benchmarks.peers import loading
 
     loading.install(Path(folder))
-    from peers import deepgemm, sglang_triton
+    from benchmarks.peers import deepgemm, sglang_triton
 
-    for kind, sizes in gemm.GROUPS_AND_ROWS.items():
+    for kind, sizes in deep_gemm.GROUPS_AND_ROWS.items():
         for groups, rows in sizes:
-            for columns, depth in gemm.SHAPES:
+            for columns, depth in deep_gemm.SHAPES:
                 run = functools.partial(_run_gemm, deepgemm, kind, groups, rows, columns, depth)
                 yield Case(f"peer/deepgemm/gemm/{kind}/{groups}x{rows}x{columns}x{depth}", run)
     for rows in LOW_LATENCY_ROWS:
         run = functools.partial(_run_low_latency, deepgemm, rows)
         yield Case(f"peer/deepgemm/deepep-low-latency/{ONE_RANK.num_experts}x{rows}", run)
-    for model, config in moe.MODELS.items():
+    for model, config in fused_moe.MODELS.items():
         for name, peer in (("deepgemm", deepgemm), ("triton", sglang_triton)):
-            for tokens in moe.TOKENS:
+            for tokens in fused_moe.TOKENS:
                 run = functools.partial(_run_layer, peer, config, tokens)
                 yield Case(f"peer/{name}/layer-fp8/{model}/{tokens}", run)

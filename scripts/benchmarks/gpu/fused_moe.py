@@ -5,12 +5,28 @@ import functools
 import gc
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import paddle
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.harness import H100, H100_BF16, Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.untuned import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    Pairs,
+    assert_close,
+    experts_work,
+    filled,
+    mlp,
+    normal,
+    timed,
+    untuned_cases,
+    with_floor,
+)
 from paddle_moe import FusedMoE, MoEConfig, extension, roofline
 from paddle_moe.formats import FORMATS
 from paddle_moe.timing import COLD_BYTES
@@ -42,8 +58,6 @@ OTHER_FORMATS = {
     "bf16": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"],
     "int8": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B", "DeepSeek-V3-TP8"],
 }
-H100 = roofline.Limits(3.18e6, 1487e6)  # measured: a plain read, and a dense FP8 product
-H100_BF16 = H100._replace(flops_per_us=783e6)
 WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16}
 E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP4_MULTIPLIERS = 6 / 2688, 16 / 2688  # the range of the tokens and of the SwiGLU's output
@@ -224,6 +238,29 @@ def _run(
     }
 
 
+def route(tokens: int) -> Row:
+    x, router = normal(tokens, HIDDEN), normal(EXPERTS, HIDDEN) / 50
+    weights = router, normal(EXPERTS, 32, HIDDEN), normal(EXPERTS, HIDDEN, 16)
+    layer = FusedMoE.from_weights(MoEConfig(HIDDEN, 16, EXPERTS, TOP_K), *map(to_paddle, weights))
+    expected = (x.float() @ router.float().T).topk(TOP_K).values.softmax(1)
+    return timed(layer.route, [x], lambda _, weights: assert_close(weights, expected, 1e-4), x.nbytes + router.nbytes)
+
+
+def experts(weight_format: str, weight_bytes: float, limits: roofline.Limits, error: float, tokens: int) -> Row:
+    """`error` is what the format loses against the float weights."""
+    pairs, x = Pairs(tokens), normal(tokens, HIDDEN)
+    matrices = [normal(EXPERTS, *shape) / 50 for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
+    options: dict[str, Any] = {"weight_format": weight_format}
+    if FORMATS[weight_format].calibrated:
+        options["activation_scales"] = to_paddle(filled(20 / 2688, 2))
+    config, weights = MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K), list(map(to_paddle, matrices))
+    layers = [FusedMoE.from_weights(config, None, *weights, **options) for _ in range(4)]
+    terms = torch.stack([mlp(x[-1], *(each[expert].float() for each in matrices)) for expert in pairs.ids[-1]])
+    calls = [functools.partial(layer.experts, *map(to_paddle, (x, pairs.ids, pairs.weights))) for layer in layers]
+    row = measure(calls, lambda y: assert_close(as_torch(y)[-1], pairs.weights[-1] @ terms, error))
+    return with_floor(row, *experts_work(pairs, weight_bytes, tokens), limits)
+
+
 def cases() -> Iterator[Case]:
     for model, config in MODELS.items():
         for tokens in TOKENS:
@@ -260,3 +297,10 @@ def cases() -> Iterator[Case]:
             for tokens in (1, 128, 8192):
                 run = functools.partial(_run, MODELS[model], tokens, name=name, backend="portable")
                 yield Case(f"portable-{name}/{model}/{tokens}", run)
+    yield from untuned_cases(
+        {
+            "FusedMoE.route": route,
+            "FusedMoE.experts/fp8_ue8m0": functools.partial(experts, "fp8_ue8m0", 1, H100, 0.09),
+            "FusedMoE.experts/nvfp4_w4a4": functools.partial(experts, "nvfp4_w4a4", 9 / 16, H100_BF16, 0.3),
+        }
+    )

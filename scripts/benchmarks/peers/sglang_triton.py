@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
-from peers import Experts, Weights
+from benchmarks.peers import Experts, Weights
 
 
 class Tile(NamedTuple):

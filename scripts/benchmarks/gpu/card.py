@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness import Case, Row
+from benchmarks.gpu.harness import Case, Row
 
 
 def _read() -> Row:

@@ -1,6 +1,5 @@
-"""Writes the benchmark tables and the plot from docs/benchmarks/*.json. With --check it only compares the tables."""
+"""Writes the benchmark tables and the plot from docs/benchmarks/*.json."""
 
-import argparse
 import json
 import re
 import sys
@@ -9,9 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import parallel_costs
+from benchmarks import parallel_costs
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "docs/benchmarks"
 PAGES = [ROOT / "README.md", RESULTS / "README.md", ROOT / "docs/parallelism.md"]
 # <!-- KIND ARGUMENT --> ... <!-- end -->
@@ -115,20 +114,14 @@ def plot() -> None:
     figure.savefig(RESULTS / "speed-up.png", dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true")
-    check = parser.parse_args().check
+def update(check: bool) -> None:
+    """With `check`, it only compares the tables."""
     writers = {"grid": grid, "list": listing, "summary": summary, "cost": cost}
     for page in PAGES:
         text = SECTION.sub(lambda match: match[1] + writers[match[2]](match[3]) + match[4], page.read_text())
         if not check:
             page.write_text(text)
         elif text != page.read_text():
-            sys.exit(f"{page} differs from the results. Run scripts/report.py.")
+            sys.exit(f"{page} differs from the results. Run scripts/benchmark.py --report.")
     if not check:
         plot()
-
-
-if __name__ == "__main__":
-    main()

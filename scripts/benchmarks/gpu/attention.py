@@ -1,13 +1,15 @@
 """Causal prefill and paged decode in bf16, with 32 query heads, 8 KV heads and heads of 128."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
 import torch
 
-from benchmarks import harness
+from benchmarks.gpu import harness
+from benchmarks.gpu.harness import Row
+from benchmarks.gpu.untuned import assert_close, filled, normal, timed, untuned_case, untuned_cases, with_floor
 from paddle_moe import PagedAttention, ops
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 64
@@ -103,8 +105,8 @@ def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
             check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
 
     calls = [functools.partial(ops.flash_attention, q, k, v, causal=True, backend=backend) for q, k, v in sets]
-    # The longest case gets two calls a replay: with four, the power limit would lower the clock before the median.
-    return harness.measure(calls * (2 if length <= 4096 else 1), check)
+    # As many calls as the peers had in a replay, since a longer one meets the power limit.
+    return harness.measure(calls * -(-4 // len(calls)), check)
 
 
 def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) -> harness.Row:
@@ -129,6 +131,51 @@ def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) 
     return harness.measure(calls * -(-4 // len(calls)), check)
 
 
+def rope(tokens: int) -> Row:
+    heads, kv_heads, dim, blocks = 28, 4, 128, -(-tokens // 64)
+    qkv, angles = normal(tokens, (heads + 2 * kv_heads) * dim), 7 * torch.rand(1, tokens, 1, dim // 2, device="cuda")
+    cache, zeros = normal(blocks, 64, kv_heads, dim), filled(0, tokens).int()
+    inputs = [qkv, torch.stack([angles.cos(), angles.sin()]), zeros, zeros[:1], torch.tensor([0, tokens]).int()]
+    inputs += [zeros[:1], cache, cache, torch.randperm(blocks)[None].int()]
+
+    def check(q: torch.Tensor, *_: torch.Tensor) -> None:
+        pairs = torch.view_as_complex(qkv[:, : heads * dim].float().view(tokens, heads, -1, 2))
+        assert_close(q, torch.view_as_real(pairs * torch.exp(1j * angles[0])).flatten(2))
+
+    return timed(
+        lambda *tensors: ops.cache_kv_with_rope(*tensors, heads, kv_heads, dim, 64, 3, False),
+        inputs,
+        check,
+        2 * qkv.nbytes + 4 * tokens * dim * (kv_heads + 1),
+    )
+
+
+def attention_work(cached: Sequence[int], new: Sequence[int]) -> tuple[float, float]:
+    """Of causal attention."""
+    width, kv_width = HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM
+    scores = sum(count * (old + count / 2) for old, count in zip(cached, new, strict=True))
+    return 4 * (sum(new) * width + (sum(cached) + sum(new)) * kv_width), 4 * scores * width
+
+
+def varlen(op: Callable[..., Any], lengths: Sequence[int]) -> Row:
+    q, k, v = (normal(sum(lengths), n, HEAD_DIM) for n in (HEADS, *[KV_HEADS] * 2))
+    offsets, longest, last = torch.tensor([0, *lengths]).cumsum(0).int(), max(lengths), slice(-lengths[-1], None)
+    return timed(
+        lambda *tensors: op(*tensors, tensors[-1], longest, longest, causal=True),
+        [q, k, v, offsets],
+        lambda out: check_query(out[-1], q[-1], k[last], v[last]),
+        *attention_work([0] * len(lengths), lengths),
+    )
+
+
+def unpadded(*arguments: Any, causal: bool) -> paddle.Tensor:
+    return ops.flash_attn_unpadded(*arguments, scale=HEAD_DIM**-0.5, causal=causal)[0]
+
+
+def paged(cached: Sequence[int], new: Sequence[int]) -> Row:
+    return with_floor(layer_step(cached, new), *attention_work(cached, new))
+
+
 def cases() -> Iterator[harness.Case]:
     def case(name: str, function: Any, *args: Any) -> harness.Case:
         return harness.Case(name, functools.partial(function, *args))
@@ -148,3 +195,9 @@ def cases() -> Iterator[harness.Case]:
     yield case("attention-extra/layer-prefill/4x4096", layer_step, [0] * 4, [4096] * 4)
     yield case("attention-extra/layer-prefill-fp8/4x4096", layer_step, [0] * 4, [4096] * 4, True)
     yield case("attention-extra/layer-mixed/1x2048+63x1024", layer_step, [0] + [1023] * 63, [2048] + [1] * 63)
+    yield from untuned_cases({"cache_kv_with_rope": rope})
+    for lengths in ([37, 90, 11], [2900, 170, 1300, 45, 5100]):
+        yield untuned_case(f"flash_attn_varlen_func/{sum(lengths)}", varlen, ops.flash_attn_varlen_func, lengths)
+        yield untuned_case(f"flash_attn_unpadded/{sum(lengths)}", varlen, unpadded, lengths)
+    yield untuned_case("PagedAttention/3", paged, [2700, 5100, 900], [1] * 3)
+    yield untuned_case("PagedAttention/3000", paged, [1500, 0, *[700] * 40], [1260, 1700, *[1] * 40])

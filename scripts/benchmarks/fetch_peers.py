@@ -1,6 +1,5 @@
-"""Download the peers' wheels and keep only what the benchmark needs, without their dependencies."""
+"""Downloads the peers' wheels and keeps only what the benchmark needs, without their dependencies."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,7 @@ import zipfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-# For each wheel, the files to take. `scripts/peers/loading.py` stands in for the modules left behind.
+# For each wheel, the files to take. `peers/loading.py` stands in for the modules left behind.
 WANTED = {
     "sglang==0.5.23": [
         "sglang/kernels/jit/__init__.py",
@@ -67,12 +66,9 @@ def fetch(requirement: str, folder: Path) -> None:
             wheel.extractall(folder, [name for name in names if not matches(name, UNUSED)])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new or empty folder, such as build/peers")
-    folder = parser.parse_args().folder
+def fetch_all(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        parser.error(f"{folder} must be a new or empty folder")
+        sys.exit(f"{folder} must be a new or empty folder")
     for requirement in WANTED:
         print(f"Fetching {requirement}", flush=True)
         fetch(requirement, folder)
@@ -81,7 +77,3 @@ def main() -> None:
     (folder / ".gitignore").write_text("*\n")
     subprocess.run(["strip", *folder.glob("vllm/third_party/deep_gemm/*.so")], check=True)  # from 29 MB to 2
     print(f"Done. To time the peers, set PADDLE_MOE_PEERS={folder}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,26 +1,22 @@
-"""Time every public op and layer on one CPU core, and write docs/benchmarks/cpu.json and the tables of cpu.md."""
+"""Times every public op and layer on one CPU core, and writes docs/benchmarks/cpu.json and the tables of cpu.md."""
 
-import argparse
 import json
 import logging
-import os
 import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from fnmatch import fnmatch
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before the libraries load
-
 import numpy as np
 import paddle
-from cpu_benchmarks import layers, operators
-from cpu_benchmarks.work import Work, normal
-from report import RESULTS, table
 
+from benchmarks import choose
+from benchmarks.cpu import layers, operators
+from benchmarks.cpu.work import Work, normal
+from benchmarks.report import RESULTS, table
 from paddle_moe.backends import cpu
 
 ROWS, PAGE = RESULTS / "cpu.json", RESULTS / "cpu.md"
@@ -117,20 +113,20 @@ def page_with_tables(rows: Rows) -> str:
     return SECTION.sub(lambda match: match[1] + tables[match[2]] + match[3], PAGE.read_text())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prefixes", nargs="*", default=[""], help="starts of case names, with * as a wildcard")
-    parser.add_argument("--check", action="store_true", help="time nothing, and compare the tables with the results")
-    args = parser.parse_args()
-    rows: Rows = {row.pop("name"): row for row in json.loads(ROWS.read_text())}
-    if args.check:
-        sys.exit(None if page_with_tables(rows) == PAGE.read_text() else f"{PAGE} differs from {ROWS}.")
+def recorded() -> Rows:
+    return {row.pop("name"): row for row in json.loads(ROWS.read_text())}
+
+
+def check_tables() -> None:
+    if page_with_tables(recorded()) != PAGE.read_text():
+        sys.exit(f"{PAGE} differs from {ROWS}.")
+
+
+def run(prefixes: Sequence[str]) -> None:
     if not cpu.is_built():
         sys.exit(cpu.NOT_BUILT)
-    cases = layers.cases() | operators.cases()
-    chosen = [name for name in ["machine", *cases] if any(fnmatch(name, f"{prefix}*") for prefix in args.prefixes)]
-    if not chosen:
-        parser.error(f"no case starts with any of {args.prefixes}")
+    rows, cases = recorded(), layers.cases() | operators.cases()
+    chosen = choose(["machine", *cases], prefixes)
     logging.getLogger().setLevel(logging.WARNING)
     paddle.set_device("cpu")
     stopwatch = Stopwatch()
@@ -141,7 +137,3 @@ def main() -> None:
         lines = (json.dumps({"name": key} | rows[key]) for key in ["machine", *cases] if key in rows)
         ROWS.write_text("[\n" + ",\n".join(lines) + "\n]\n")
     PAGE.write_text(page_with_tables(rows))
-
-
-if __name__ == "__main__":
-    main()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import paddle
 import torch
 
-from benchmarks.harness import Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.harness import Case, Row, as_torch, measure, to_paddle
 from paddle_moe.ops import deep_gemm
 from paddle_moe.timing import COLD_BYTES
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from cpu_benchmarks import attention
-from cpu_benchmarks.work import (
+from benchmarks.cpu import attention
+from benchmarks.cpu.work import (
     EXPERT_FLOPS,
     EXPERTS,
     HIDDEN,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import paddle
 
-from cpu_benchmarks.work import Work, bytes_of, int32, normal, work
+from benchmarks.cpu.work import Work, bytes_of, int32, normal, work
 from paddle_moe import PagedAttention, ops
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, SEQUENCES = 12, 4, 128, 16, 4
