@@ -20,7 +20,11 @@ Rows = dict[str, dict[str, Any]]
 
 
 def load(name: str) -> Rows:
-    return {row["name"]: row for row in json.loads((RESULTS / name).read_text())}
+    """Of a case's several rows, one for each peer, the fastest counts."""
+    rows: Rows = {}
+    for row in json.loads((RESULTS / name).read_text()):
+        rows[row["name"]] = min(rows.get(row["name"], row), row, key=lambda each: each["us"])
+    return rows
 
 
 OURS, PEERS = load("h100.json"), load("h100-peers.json")
@@ -70,6 +74,7 @@ def listing(prefix: str) -> str:
     columns: dict[str, tuple[Rows, str, Callable[[str], str]]] = {
         "us": (OURS, "us", lambda name: time_text(OURS[name]["us"])),
         "peer us": (PEERS, "us", lambda name: time_text(PEERS[name]["us"])),
+        "peer": (PEERS, "peer", lambda name: PEERS[name]["peer"]),
         "speed-up": (PEERS, "us", lambda name: f"{speed_up(name):.2f}x"),
         "time / floor": (OURS, "floor_us", lambda name: f"{OURS[name]['us'] / OURS[name]['floor_us']:.2f}"),
         "scratch MB": (OURS, "scratch_mb", lambda name: f"{OURS[name]['scratch_mb']:.1f}"),
@@ -89,7 +94,7 @@ def summary(prefixes: str) -> str:
     for prefix in prefixes.split():
         names = [name for name in names_under(prefix) if name in PEERS]
         gains = [speed_up(name) for name in names]
-        peers = " or ".join(sorted({PEERS[name]["peer"] for name in names}))
+        peers = ", ".join(sorted({PEERS[name]["peer"] for name in names}))
         family = f"`{prefix}` against {peers}"
         rows.append([family, str(len(names)), f"{geometric_mean(gains):.2f}x", f"{min(gains):.2f}x"])
     return table(["family", "cases", "geometric mean", "worst"], rows)
