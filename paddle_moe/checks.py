@@ -19,7 +19,7 @@ MAX_TOP_K = 32
 MAX_PAIRS = 1 << 24
 # In `sys.modules` once the first kernel has run. It has quicker ways to the same answers.
 KERNELS = "paddle_moe._kernels"
-_REMEMBERED_CALLS = 4096
+_MEMOIZED_CALLS = 4096
 _Result = TypeVar("_Result")
 
 
@@ -64,7 +64,7 @@ def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     return True
 
 
-def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
+def memoized(check: Callable[..., _Result]) -> Callable[..., _Result]:
     """Skip `check` for arguments like some that it has passed, and give the result that it gave then.
 
     Of a tensor, it may look only at the dtype, the shape and the place.
@@ -80,7 +80,7 @@ def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
             return passed[signature]
         result = check(*args)
         if signature:
-            if len(passed) >= _REMEMBERED_CALLS:
+            if len(passed) >= _MEMOIZED_CALLS:
                 passed.clear()
             passed[signature] = result
         return result

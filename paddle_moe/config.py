@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
+from paddle_moe.activation import Activation
 from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_choice, check_int
 
 WIDTH_MULTIPLE = 16
@@ -57,6 +58,10 @@ class MoEConfig:
         _check_positive("routed_scaling_factor", self.routed_scaling_factor)
         if self.swiglu_limit is not None:
             _check_positive("swiglu_limit", self.swiglu_limit)
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(limit=float(self.swiglu_limit or math.inf))
 
 
 def _check_positive(name: str, value: float) -> None:

@@ -7,9 +7,10 @@ import paddle
 from paddle_moe import places
 from paddle_moe.checkpoints import StoredLayer
 from paddle_moe.checks import check_choice
+from paddle_moe.dispatch import Backend
 from paddle_moe.formats import FORMATS
 from paddle_moe.layers.fused_moe import FusedMoE
-from paddle_moe.layers.quantized import State
+from paddle_moe.layers.state import State
 
 
 class FusedMoEWithLogits(FusedMoE):
@@ -21,8 +22,8 @@ class FusedMoEWithLogits(FusedMoE):
             tokens = x.reshape([-1, self.config.hidden_size]).astype("float32")
             return y, paddle.matmul(tokens, self.router_weight, transpose_y=True)
 
-    def _pack(self, state: State) -> State:
-        return super()._pack(state) | {"router_weight": state["gate.weight"].clone()}
+    def _pack(self, state: State, backend: Backend) -> State:
+        return super()._pack(state, backend) | {"router_weight": state["gate.weight"].clone()}
 
 
 class _Kind(NamedTuple):

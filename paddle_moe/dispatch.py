@@ -1,5 +1,6 @@
 """Sends a checked call to its kernel or to its reference, eagerly or into a static graph."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,43 @@ from paddle.base.core import set_eval_frame
 from paddle.jit.marker import force_dynamic, unified
 
 from paddle_moe import extension, places
+
+
+class Backend(str, enum.Enum):
+    """What runs a call. It equals its name."""
+
+    SM90 = "sm90"
+    PORTABLE = "portable"
+    SM100 = "sm100"
+    CPU = "cpu"
+    REFERENCE = "reference"
+
+
+# The backends that have CUDA kernels, and the numbers that bindings take for them.
+CUDA_BACKENDS = {Backend.SM90: 0, Backend.PORTABLE: 1, Backend.SM100: 2}
+
+
+@unified
+def run(
+    kernel: str | Callable[..., Any],
+    reference: Callable[..., Any],
+    *args: Any,
+    backend: Backend | None = None,
+    cpu: Callable[..., Any] | None = None,
+) -> Any:
+    """Call the one of three functions that suits `backend`, or else the device of the first argument.
+
+    Args:
+        kernel: For a CUDA backend: a kernel's name, or a function that calls one.
+        reference: Paddle ops, for any device and for static graphs.
+        cpu: What the cpu backend runs in place of the reference, in eager calls.
+    """
+    if backend in CUDA_BACKENDS if backend else extension.capability(args[0]):
+        if isinstance(kernel, str):
+            return without_backward(call_kernel, kernel, *args)
+        return without_backward(kernel, *args)
+    has_own = cpu and backend is Backend.CPU and isinstance(args[0], Tensor)
+    return without_backward(call_reference, cpu if has_own else reference, *args)
 
 
 class _NoBackward(paddle.autograd.PyLayer):
@@ -48,14 +86,6 @@ def without_backward(function: Callable[..., Any], *args: Any) -> Any:
             tracked = [arg for arg in args if isinstance(arg, Tensor) and not arg.stop_gradient]
             return _NoBackward.apply(functools.partial(function, *args), *tracked)
     return function(*args)
-
-
-@unified
-def run(name: str, reference: Callable[..., Any], *args: Any) -> Any:
-    """Run kernel `name` if the first argument is on an NVIDIA GPU, else `reference`, with the same arguments."""
-    if extension.capability(args[0]):
-        return without_backward(call_kernel, name, *args)
-    return without_backward(call_reference, reference, *args)
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

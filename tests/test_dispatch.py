@@ -12,9 +12,9 @@ def test_a_reference_stays_on_the_cpu_when_the_default_device_is_a_gpu(gpu):
     assert not paddle.zeros([2]).place.is_cpu_place()
 
 
-def test_a_remembered_check_runs_again_for_anything_new(kernels):
+def test_a_memoized_check_runs_again_for_anything_new(kernels):
     seen = []
-    check = checks.remembered(lambda *args: seen.append(args))
+    check = checks.memoized(lambda *args: seen.append(args))
     x, flat = paddle.zeros([2, 3]), paddle.zeros([6])
     distinct = [(x, 1), (x, True), (x, 2), (x, None), (x.T, 1), (flat, 1), (x.astype("int32"), 1), (1, x), (x, x), (x,)]
     for args in [*distinct, *distinct, (paddle.ones([2, 3]), 1)]:
@@ -25,8 +25,8 @@ def test_a_remembered_check_runs_again_for_anything_new(kernels):
     assert len(seen) == len(distinct) + 6
 
 
-def test_a_remembered_check_keeps_refusing(kernels, device):
-    check = checks.remembered(lambda x, y: checks.check_tensor("x", x, (paddle.float32,), [2], y))
+def test_a_memoized_check_keeps_refusing(kernels, device):
+    check = checks.memoized(lambda x, y: checks.check_tensor("x", x, (paddle.float32,), [2], y))
     x = paddle.zeros([2]).to(device)
     for _ in range(2):
         check(x, x)

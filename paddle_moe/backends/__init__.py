@@ -1,26 +1,17 @@
-"""The backends, and the function that chooses among them.
-
-A backend has `route`, `experts` and `forward`. They take tokens [..., hidden], arguments that are already checked, and
-the experts as its `pack` leaves them, under its `buffer_names`. `unpack` gives the plain layout back.
-"""
+"""Chooses the backend for a device and a weight format. `calls` has what the layers then ask of it."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 
 from paddle_moe import extension, places
-from paddle_moe.backends import cpu, reference, self_check, sm100
-from paddle_moe.backends.kernels import PORTABLE, SM90
+from paddle_moe.backends import cpu, self_check
+from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.checks import check_choice
+from paddle_moe.dispatch import Backend
+from paddle_moe.formats import FORMATS
 
-BACKENDS: dict[str, Any] = {
-    "reference": reference,
-    "cpu": cpu,
-    "sm90": SM90,
-    "sm100": sm100.SM100,
-    "portable": PORTABLE,
-}
 _NEEDS = {
     "cpu": "weights on the CPU",
     "sm90": "a Hopper GPU (sm90)",
@@ -38,7 +29,7 @@ class Device(NamedTuple):
 
 
 class Choice(NamedTuple):
-    backend: str
+    backend: Backend
     reason: str
 
 
@@ -53,34 +44,35 @@ def choose_backend(
 
     `sm100_fault` says what is wrong with a format's sm100 kernels, if anything. It is asked only if they would be used.
     """
-    check_choice("backend", requested, ("auto", *BACKENDS))
+    check_choice("backend", requested, ("auto", *(backend.value for backend in Backend)))
+    check_choice("weight_format", weight_format, (*FORMATS, None))
     if requested == "reference":
-        return Choice(requested, "it was asked for")
+        return Choice(Backend(requested), "it was asked for")
     suits = {"auto": True, "cpu": device.is_cpu, "portable": device.capability > 0}
     if not suits.get(requested, requested == str(device)):
         raise ValueError(f'The {requested} backend needs {_NEEDS[requested]}, not {device}. Use backend="auto".')
     if device.is_cpu and weight_format:
         if "cpu" in built:
-            return Choice("cpu", "the CPU kernels are built")
+            return Choice(Backend.CPU, "the CPU kernels are built")
         if requested == "cpu":
             raise RuntimeError(cpu.NOT_BUILT)
-        return Choice("reference", cpu.NOT_BUILT)
+        return Choice(Backend.REFERENCE, cpu.NOT_BUILT)
     if not device.capability:
-        return Choice("reference", f"plain Paddle ops run on {device}")
+        return Choice(Backend.REFERENCE, f"Paddle's own ops run on {device}")
     extension.check_served(device.capability, built)
     if requested == "portable":
-        return Choice(requested, "it was asked for")
+        return Choice(Backend(requested), "it was asked for")
     if device.capability == 90:
-        return Choice("sm90", "it uses Hopper's TMA and WGMMA")
+        return Choice(Backend.SM90, "it uses Hopper's TMA and WGMMA")
     if device.capability != 100:
-        return Choice("portable", f"{device} has no kernels of its own")
-    if weight_format not in sm100.FORMATS:
+        return Choice(Backend.PORTABLE, f"{device} has no kernels of its own")
+    if weight_format not in SM100_FORMATS:
         if requested == "sm100":
-            raise ValueError(f"The sm100 backend runs {', '.join(sm100.FORMATS)}, not {weight_format or 'attention'}.")
-        return Choice("portable", f"sm100 has no kernels of its own for {weight_format or 'attention'}")
+            raise ValueError(f"The sm100 backend runs {', '.join(SM100_FORMATS)}, not {weight_format or 'attention'}.")
+        return Choice(Backend.PORTABLE, f"sm100 has no kernels of its own for {weight_format or 'attention'}")
     if fault := sm100_fault(weight_format):
-        return Choice("portable", f"the sm100 kernels {fault}")
-    return Choice("sm100", "its tcgen05 kernels agree with the portable ones on this GPU")
+        return Choice(Backend.PORTABLE, f"the sm100 kernels {fault}")
+    return Choice(Backend.SM100, "its tcgen05 kernels agree with the portable ones on this GPU")
 
 
 def choice_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> Choice:
@@ -92,11 +84,11 @@ def choice_for(requested: str, tensor: paddle.Tensor, weight_format: str | None 
     return choose_backend(requested, device, weight_format, built, lambda name: self_check.fault(name, tensor))
 
 
-_settled: dict[tuple[str, int, str | None], str] = {}
+_settled: dict[tuple[str, int, str | None], Backend] = {}
 
 
-def backend_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> str:
-    """The name that `choice_for` gives, quickly enough for an operator to ask on every call."""
+def backend_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> Backend:
+    """The backend that `choice_for` gives, quickly enough for an operator to ask on every call."""
     key = requested, 0 if requested == "reference" else extension.capability(tensor), weight_format
     if isinstance(requested, str) and key in _settled:
         return _settled[key]

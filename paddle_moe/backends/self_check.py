@@ -9,11 +9,12 @@ import numpy as np
 import paddle
 
 from paddle_moe import extension, places
-from paddle_moe.backends import sm100
-from paddle_moe.backends.kernels import PORTABLE, KernelBackend
+from paddle_moe.backends import calls
+from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.config import MoEConfig
-from paddle_moe.dispatch import call_kernel, call_reference
-from paddle_moe.formats import FORMATS, quantize_fp8
+from paddle_moe.dispatch import Backend, call_kernel, call_reference
+from paddle_moe.formats import FORMATS, Experts
+from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router, split_terms
 
 SWITCH = "PADDLE_MOE_DISABLE_SM100"
@@ -47,14 +48,16 @@ class _Draw:
 
 
 class Problem(NamedTuple):
-    run: Callable[[KernelBackend], paddle.Tensor]
+    run: Callable[[Backend], paddle.Tensor]
     row_tolerance: float = _PRODUCT_TOLERANCE
 
 
 def _layer(draw: _Draw, name: str) -> Problem:
     kind, hidden, count = FORMATS[name], _CONFIG.hidden_size, _CONFIG.num_experts
     weights = [
-        kind.quantize(draw.floats(experts, 2 * width, hidden, size=0.1), draw.floats(experts, hidden, width, size=0.1))
+        Experts.quantize(
+            kind, draw.floats(experts, 2 * width, hidden, size=0.1), draw.floats(experts, hidden, width, size=0.1)
+        )
         for experts, width in ((count, _CONFIG.intermediate_size), (1, _CONFIG.shared_intermediate_size))
     ]
     unused = [-1e3 * (expert % 7 == 0) for expert in range(count)]
@@ -62,16 +65,17 @@ def _layer(draw: _Draw, name: str) -> Problem:
     scales = draw.exactly([2 / 2688, 4 / 2688], "float32") if kind.calibrated else None
     x = draw.floats(_TOKENS, hidden, block_rows=1)
 
-    def run(backend: KernelBackend) -> paddle.Tensor:
-        routed, shared = (backend.pack(_CONFIG, kind, experts) for experts in weights)
-        return backend.forward(x, _CONFIG, kind, router, routed, shared, scales)
+    def run(backend: Backend) -> paddle.Tensor:
+        routed, shared = (calls.pack(experts, _CONFIG, kind, backend) for experts in weights)
+        return calls.forward(x, router, LoadedExperts(_CONFIG, kind, backend, routed, shared, scales))
 
     return Problem(run, _FP4_LAYER_TOLERANCE if kind.calibrated else _FP8_LAYER_TOLERANCE)
 
 
 def _float32_product(draw: _Draw) -> Problem:
-    x, (codes, scales) = draw.floats(201, 400, block_rows=1), quantize_fp8(draw.floats(1, 264, 400))
-    return Problem(lambda backend: call_kernel("fp8_linear", x, codes[0], scales[0], None, backend.number))
+    x, kind = draw.floats(201, 400, block_rows=1), FORMATS["fp8"]
+    matrix = {name: tensor[0] for name, tensor in kind.quantize(draw.floats(1, 264, 400)).items()}
+    return Problem(lambda backend: calls.linear(x, kind, matrix, None, backend))
 
 
 def _fp4_product(draw: _Draw, fp16: bool) -> Problem:
@@ -80,7 +84,7 @@ def _fp4_product(draw: _Draw, fp16: bool) -> Problem:
     alphas = draw.exactly([0.5, 1, 2], "float32")
     offsets = [draw.exactly(starts, "int32") for starts in ([0, 5, 5], [0, 128, 128])]
     arguments = a, b, *scales, alphas, *offsets, fp16
-    return Problem(lambda backend: call_kernel("fp4_group_mm", *arguments, backend is sm100.SM100).astype("float32"))
+    return Problem(lambda backend: call_kernel("fp4_group_mm", *arguments, backend is Backend.SM100).astype("float32"))
 
 
 def _problems(draw: _Draw, name: str) -> list[Problem]:
@@ -92,9 +96,9 @@ def _problems(draw: _Draw, name: str) -> list[Problem]:
 
 def _find_fault(name: str, place: paddle.base.core.Place) -> str | None:
     for problem in _problems(_Draw(place), name):
-        expected = problem.run(PORTABLE).cpu().numpy().astype("float64")
+        expected = problem.run(Backend.PORTABLE).cpu().numpy().astype("float64")
         try:
-            errors = problem.run(sm100.SM100).cpu().numpy() - expected
+            errors = problem.run(Backend.SM100).cpu().numpy() - expected
         except (RuntimeError, OSError) as error:
             return f"failed ({error})"
         whole = np.linalg.norm(errors) / np.linalg.norm(expected)
@@ -130,4 +134,4 @@ def fault(name: str, beside: paddle.Tensor) -> str | None:
 
 def is_pending(capability: int, name: str | None) -> bool:
     """Whether a later call may still run the check."""
-    return capability == 100 and name in sm100.FORMATS and name not in _faults and not _is_turned_off()
+    return capability == 100 and name in SM100_FORMATS and name not in _faults and not _is_turned_off()

@@ -8,9 +8,8 @@ import paddle
 
 from paddle_moe.checkpoints.matrix import Cell
 from paddle_moe.checks import FLOAT_TYPES, FP8
-from paddle_moe.formats import CODE_TYPES
-from paddle_moe.reference import nvfp4
-from paddle_moe.reference.fp8 import BLOCK
+from paddle_moe.formats import CODE_TYPES, nvfp4
+from paddle_moe.formats.fp8 import BLOCK
 
 KNOWN = f"floats, FP8 in blocks of {BLOCK} x {BLOCK}, or NVFP4 from ModelOpt or compressed-tensors"
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from paddle_moe.checkpoints.families import family_of
-from paddle_moe.reference import nvfp4
-from paddle_moe.reference.fp8 import BLOCK
+from paddle_moe.formats import nvfp4
+from paddle_moe.formats.fp8 import BLOCK
 
 # FastDeploy 2.4 takes every projection of an FP8 checkpoint for FP8, so these families get that, as from their makers.
 # It drops the scales of latent attention's kv_b_proj, which rules out DeepSeek's and all like it.

@@ -6,8 +6,8 @@ import paddle
 
 from paddle_moe.checkpoints.matrix import Matrix, grid
 from paddle_moe.checks import FP8
-from paddle_moe.formats import FORMATS, quantize_fp8
-from paddle_moe.reference.fp8 import BLOCK, FP8_MAX, to_fp8
+from paddle_moe.formats import FORMATS
+from paddle_moe.formats.fp8 import BLOCK, FP8_MAX, to_fp8
 
 WRITTEN_FORMATS = ("fp8", "nvfp4")
 
@@ -17,22 +17,22 @@ _LEAST_AMAX = 1e-4
 def quantize_expert(weight_format: str, gate: Matrix, up: Matrix, down: Matrix) -> list[Matrix]:
     if weight_format == "fp8":
         return quantize_joined([gate, up]) + quantize_joined([down])
-    gate_up = paddle.concat([gate.decode(), up.decode()])
-    tensors = FORMATS["nvfp4"].quantize_for_export(gate_up.unsqueeze(0), down.decode().unsqueeze(0))
-    codes, scales, overall, down_codes, down_scales, down_overall = (tensor[0] for tensor in tensors)
-    shape, width = (2 * gate.shape[0], gate.shape[1]), gate.shape[0]
-    both = Matrix(gate.name, "nvfp4", shape, (codes, scales, overall[:1].unsqueeze(0)))
-    return [
-        both.cut(0, range(width)),
-        both.cut(0, range(width, 2 * width)),
-        down._replace(kind="nvfp4", tensors=(down_codes, down_scales, down_overall.unsqueeze(0))),
-    ]
+    # vLLM and SGLang apply gate's global scale to up too, so the two are quantised as one matrix.
+    width, gate_up = gate.shape[0], paddle.concat([gate.decode(), up.decode()])
+    both = Matrix(gate.name, "nvfp4", (2 * width, gate.shape[1]), _quantized("nvfp4", gate_up))
+    halves = [both.cut(0, range(start, start + width)) for start in (0, width)]
+    return [*halves, down._replace(kind="nvfp4", tensors=_quantized("nvfp4", down.decode()))]
+
+
+def _quantized(weight_format: str, matrix: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+    stack = FORMATS[weight_format].quantize(matrix.unsqueeze(0))
+    return tuple(tensor.reshape([tensor.shape[1], -1]) for tensor in stack.values())
 
 
 def quantize_joined(matrices: Sequence[Matrix]) -> list[Matrix]:
     """Block FP8 for matrices that an engine may join into one."""
     if all(size % BLOCK == 0 for matrix in matrices for size in matrix.shape):
-        pairs = [[tensor[0] for tensor in quantize_fp8(matrix.tensors[0].unsqueeze(0))] for matrix in matrices]
+        pairs = [list(_quantized("fp8", matrix.tensors[0])) for matrix in matrices]
     else:
         # Engines disagree on which weights the scales of short blocks cover, so all blocks get the same one.
         weights = [matrix.decode() for matrix in matrices]

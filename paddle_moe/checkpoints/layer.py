@@ -14,7 +14,7 @@ from paddle_moe.checkpoints.matrix import Matrix
 from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import check_int
 from paddle_moe.formats import Experts, WeightFormat
-from paddle_moe.reference.fp8 import BLOCK
+from paddle_moe.formats.fp8 import BLOCK
 
 # A stored kind, and another format that takes its tensors as they are.
 _COMPATIBLE = {("fp8_ue8m0", "fp8"), ("nvfp4", "nvfp4_w4a4")}
@@ -100,11 +100,12 @@ class StoredLayer:
         return all(stored.is_calibrated for matrices in self.block.experts.values() for stored in matrices)
 
     def _collect(self, weight_format: WeightFormat, experts: Sequence[int | None], width: range) -> Experts:
-        specs = weight_format.specs(len(experts), self.config.hidden_size, len(width))
-        stacks = tuple(paddle.empty(*spec, device=self._device) for spec in specs)
+        specs = Experts.specs(weight_format, len(experts), self.config.hidden_size, len(width))
+        stacks = specs.map(lambda spec: paddle.empty(*spec, device=self._device))
         for position, expert in enumerate(experts):
-            for stack, tensor in zip(stacks, _converted(weight_format, *self.matrices(expert, width)), strict=True):
-                stack[position : position + 1] = tensor.reshape([1, *stack.shape[1:]])
+            tensors = _in_format(weight_format, *self.matrices(expert, width)).named()
+            for name, stack in stacks.named().items():
+                stack[position : position + 1] = tensors[name].reshape([1, *stack.shape[1:]])
             if position % -(-len(experts) // _RELEASES) == 0:
                 self._weights.release()
         return stacks
@@ -114,15 +115,15 @@ def _decoded(gate: Matrix, up: Matrix, down: Matrix) -> tuple[paddle.Tensor, pad
     return paddle.concat([gate.decode(), up.decode()]), down.decode()
 
 
-def _converted(weight_format: WeightFormat, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+def _in_format(weight_format: WeightFormat, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
     kind = gate.kind
     if kind == up.kind == down.kind and gate.tensors[0].dtype == up.tensors[0].dtype:
         stored = *(paddle.concat(halves) for halves in zip(gate.tensors, up.tensors, strict=True)), *down.tensors
         if kind == "bf16":
-            return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in stored))
+            return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in stored))
         if kind == weight_format.name or (kind, weight_format.name) in _COMPATIBLE:
-            return stored
-    return weight_format.quantize(*(matrix.unsqueeze(0) for matrix in _decoded(gate, up, down)))
+            return Experts.among(dict(zip(Experts.names(weight_format), stored, strict=True)))
+    return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in _decoded(gate, up, down)))
 
 
 def _part(name: str, part: range | None, size: int, multiple: int) -> range:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import paddle
 
 from paddle_moe import places
-from paddle_moe.finite import check_finite
-from paddle_moe.reference import fp8_weights, nvfp4
-from paddle_moe.reference.fp8 import BLOCK
+from paddle_moe.backends.finite import check_finite
+from paddle_moe.formats import fp8, nvfp4
+from paddle_moe.formats.fp8 import BLOCK
 
 # The rows and columns of weights that one entry of a tensor covers. None stands for all of them.
 Cell = tuple[int | None, int | None]
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     e4m3: int | None = None  # which tensor holds e4m3 codes, as uint8
 
 
-_FP8 = Kind(((1, 1), (BLOCK, BLOCK)), lambda codes, scales: fp8_weights.dequantize(codes[None], scales[None])[0], 0)
+_FP8 = Kind(((1, 1), (BLOCK, BLOCK)), lambda codes, scales: fp8.dequantize(codes[None], scales[None])[0], 0)
 
 KINDS = {
     "bf16": Kind(((1, 1),), lambda weight: weight.astype("float32")),  # fp16 and float32 too, in their own dtypes
@@ -31,7 +31,7 @@ KINDS = {
     "fp8_ue8m0": _FP8,
     "nvfp4": Kind(
         ((1, 2), (1, nvfp4.BLOCK), (None, None)),
-        lambda codes, scales, overall: nvfp4.dequantize_rows(codes, fp8_weights.code_values(scales)) * overall,
+        lambda codes, scales, overall: nvfp4.dequantize_rows(codes, fp8.code_values(scales)) * overall,
         1,
     ),
 }

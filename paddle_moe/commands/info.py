@@ -28,4 +28,4 @@ def run(args: argparse.Namespace) -> None:
     print("backends:")
     for name in (*FORMATS, None):
         backend, reason = choice_for("auto", paddle.empty([1], "uint8"), name)
-        print(f"  {name or 'attention':11}{backend:10}({reason})")
+        print(f"  {name or 'attention':11}{backend.value:10}({reason})")

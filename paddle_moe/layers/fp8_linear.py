@@ -1,19 +1,16 @@
 """A linear layer in block FP8."""
 
-import math
-
 import paddle
 
 from paddle_moe import places
-from paddle_moe.backends import BACKENDS, cpu
+from paddle_moe.backends import calls
+from paddle_moe.backends.finite import check_finite
 from paddle_moe.checks import FLOAT_TYPES, MAX_PAIRS, check_choice, check_int, check_tensor
 from paddle_moe.config import WIDTH_MULTIPLE
-from paddle_moe.dispatch import call_kernel, call_reference, untraced, without_backward
-from paddle_moe.finite import check_finite
-from paddle_moe.formats import TensorSpec, quantize_fp8
-from paddle_moe.layers.quantized import QuantizedLayer, State, check_call_device
-from paddle_moe.reference import gemm
-from paddle_moe.reference.fp8 import num_blocks
+from paddle_moe.dispatch import Backend, untraced
+from paddle_moe.formats import FORMATS, Stack, TensorSpec, WeightFormat
+from paddle_moe.layers.quantized import QuantizedLayer
+from paddle_moe.layers.state import State
 
 
 class FP8Linear(QuantizedLayer):
@@ -22,8 +19,6 @@ class FP8Linear(QuantizedLayer):
     It holds zeros on the default device until `set_state_dict` fills it. The state dict has `weight` (uint8 codes,
     [out, in]), `weight_scale_inv` and, unless `bias_attr` is False, a float32 `bias`.
     """
-
-    weight_format = "fp8"
 
     def __init__(
         self,
@@ -36,7 +31,7 @@ class FP8Linear(QuantizedLayer):
     ) -> None:
         _check_features(in_features, out_features)
         check_choice("bias_attr", bias_attr, (None, True, False))
-        super().__init__(backend)
+        super().__init__("fp8", backend)
         self.in_features, self.out_features, self._has_bias = in_features, out_features, bias_attr is not False
         self._fill(_state)
 
@@ -49,8 +44,8 @@ class FP8Linear(QuantizedLayer):
         _check_features(in_features, out_features)
         with places.as_default(linear.weight.place):
             check_finite("linear.weight", linear.weight)
-            codes, scales = quantize_fp8(linear.weight.detach().T.unsqueeze(0))
-            state = {"weight": codes[0], "weight_scale_inv": scales[0]}
+            stack = FORMATS["fp8"].quantize(linear.weight.detach().T.unsqueeze(0))
+            state = {name: tensor[0] for name, tensor in stack.items()}
             if linear.bias is not None:
                 check_tensor("linear.bias", linear.bias, FLOAT_TYPES, [out_features], linear.weight)
                 state["bias"] = linear.bias.detach().astype("float32").clone()
@@ -64,37 +59,24 @@ class FP8Linear(QuantizedLayer):
         return f"in_features={self.in_features}, out_features={self.out_features}, backend={self.backend!r}"
 
     def _state_specs(self) -> dict[str, TensorSpec]:
-        shape = [self.out_features, self.in_features]
-        specs = {
-            "weight": TensorSpec(shape, paddle.uint8),
-            "weight_scale_inv": TensorSpec(list(map(num_blocks, shape)), paddle.float32),
-        }
-        return specs | ({"bias": TensorSpec(shape[:1], paddle.float32)} if self._has_bias else {})
+        specs = FORMATS[self.weight_format].specs(self.out_features, self.in_features)
+        return specs | ({"bias": TensorSpec([self.out_features], paddle.float32)} if self._has_bias else {})
 
-    def _pack(self, state: State) -> State:
+    def _pack(self, state: State, backend: Backend) -> State:
         return state
 
     def _unpack(self) -> State:
         return dict(self._buffers)
 
+    def _bind(self, buffers: State) -> tuple[WeightFormat, Stack, paddle.Tensor | None, Backend]:
+        matrix = {name: tensor for name, tensor in buffers.items() if name != "bias"}
+        return FORMATS[self.weight_format], matrix, buffers.get("bias"), Backend(self.backend)
+
 
 @untraced
 def _forward(layer: FP8Linear, x: paddle.Tensor) -> paddle.Tensor:
-    if layer._watches:
-        layer._load_writes()
-    shape = check_tensor("x", x, FLOAT_TYPES, beside=layer._anchor())
-    if not shape or shape[-1] != layer.in_features:
-        raise ValueError(f"x must have shape [..., {layer.in_features}], not {list(shape)}")
-    if not isinstance(x, paddle.Tensor):
-        check_call_device(layer)
-    elif (rows := math.prod(shape) // shape[-1]) > MAX_PAIRS:
-        raise ValueError(f"x has {rows} rows, but one call takes at most {MAX_PAIRS}")
-    tensors = x, layer.weight, layer.weight_scale_inv, layer.bias if layer._has_bias else None
-    if layer.backend == "reference":
-        return without_backward(call_reference, gemm.fp8_linear, *tensors)
-    if layer.backend == "cpu":
-        return without_backward(cpu.fp8_linear, *tensors)
-    return without_backward(call_kernel, "fp8_linear", *tensors, BACKENDS[layer.backend].number)
+    layer._count_rows(x, layer.in_features, MAX_PAIRS)
+    return calls.linear(x, *layer._operands(x))
 
 
 def _check_features(in_features: int, out_features: int) -> None:

@@ -1,6 +1,7 @@
 """What every layer with quantised weights needs in order to live inside a Paddle model."""
 
 import contextlib
+import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -8,59 +9,40 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.pir import Value
 
 from paddle_moe import places
 from paddle_moe.backends import backend_for
+from paddle_moe.backends.finite import check_finite
 from paddle_moe.checks import FLOAT_TYPES, check_tensor
-from paddle_moe.finite import check_finite
-from paddle_moe.formats import CODE_TYPES, TensorSpec
+from paddle_moe.dispatch import CUDA_BACKENDS, Backend
+from paddle_moe.formats import FORMATS, TensorSpec, format_named
+from paddle_moe.layers.state import ParentLoad, State, as_stored, overwrite
 from paddle_moe.layers.watch import Watch, counting_writes
-
-State = dict[str, paddle.Tensor]
-
-
-def as_stored(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddle.Tensor | None = None) -> paddle.Tensor:
-    """`value`, checked, contiguous and in the dtype that the layer keeps. It is copied only if it has to be."""
-    is_codes = spec.dtype in CODE_TYPES
-    check_tensor(name, value, CODE_TYPES if is_codes else FLOAT_TYPES, spec.shape, beside)
-    value = value.detach().contiguous()
-    if value.dtype != spec.dtype:
-        value = value.view(spec.dtype) if is_codes else value.astype(spec.dtype)
-    return value.clone() if value.data_ptr() % 16 else value
-
-
-def as_borrowed(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddle.Tensor) -> paddle.Tensor:
-    """A handle that follows `value` even when its memory is swapped. A copy or a view would go stale."""
-    check_tensor(name, value, CODE_TYPES if spec.dtype in CODE_TYPES else (spec.dtype,), spec.shape, beside)
-    if not value.is_contiguous() or value.data_ptr() % 16:
-        raise ValueError(f"{name} is used in place, so it must be contiguous and start on a multiple of 16 bytes")
-    return value.detach()
-
-
-def check_call_device(layer: "QuantizedLayer") -> None:
-    """A static graph runs on the default device, whatever holds the weights."""
-    place, default = layer._anchor().place, places.default_place()
-    if layer.backend not in ("cpu", "reference") and str(place) != str(default):
-        raise ValueError(f"A static graph runs on {default}, but the layer is on {place}: use paddle.set_device.")
 
 
 class QuantizedLayer(paddle.nn.Layer):
     """Keeps its tensors in buffers that casts leave alone, and loads a state dict whole or not at all.
 
-    A subclass describes its state dict in `_state_specs`, and converts between that and its buffers in `_pack` and
-    `_unpack`. The buffers may depend on `backend`. Each call starts with `_load_writes`, since loaders write into the
-    tensors of a state dict, which may be copies.
+    A subclass describes its state dict in `_state_specs`, goes between that and its buffers in `_pack` and `_unpack`,
+    and calls `_fill`. Its calls run on `_operands`, which is what its `_bind` makes of the buffers.
     """
 
-    weight_format: str
-
-    def __init__(self, backend: str) -> None:
+    def __init__(self, weight_format: str, backend: str) -> None:
         super().__init__()
-        self._requested_backend = backend
-        self.backend = ""
+        self.weight_format, self.backend, self._requested_backend = format_named(weight_format).name, "", backend
         self._watches: list[Watch] = []
 
     def _state_specs(self) -> dict[str, TensorSpec]:
+        raise NotImplementedError
+
+    def _pack(self, state: State, backend: Backend) -> State:
+        raise NotImplementedError
+
+    def _unpack(self) -> State:
+        raise NotImplementedError
+
+    def _bind(self, buffers: State) -> Any:
         raise NotImplementedError
 
     def _check_values(self, state: State) -> None:
@@ -68,45 +50,62 @@ class QuantizedLayer(paddle.nn.Layer):
         for name, tensor in state.items():
             if tensor.dtype in FLOAT_TYPES:
                 check_finite(name, tensor)
-
-    def _pack(self, state: State) -> State:
-        raise NotImplementedError
-
-    def _unpack(self) -> State:
-        raise NotImplementedError
+            FORMATS[self.weight_format].check_values(name, tensor)
 
     def _fill(self, state: State | None) -> None:
         """Make the first buffers, from `state` where it is, or of zeros on the default device."""
-        if state is None:
-            backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
-            state = {name: paddle.zeros(*spec) for name, spec in self._state_specs().items()}
-            return self._adopt(state, places.default_place())
-        place = next((tensor.place for tensor in state.values()), places.default_place())
-        with places.as_default(place):
-            self._check_values(state)
-        self._adopt(state, place)
+        with places.as_default(next((tensor.place for tensor in (state or {}).values()), places.default_place())):
+            backend = self._choose_backend()
+            if state is None:
+                state = {name: paddle.zeros(*spec) for name, spec in self._state_specs().items()}
+            else:
+                self._check_values(state)
+            self._adopt(state, backend)
 
-    def _adopt(self, state: State, place: paddle.base.core.Place) -> None:
-        """Choose the backend for a checked state dict on `place`, and make the buffers, sharing memory if they can."""
-        with places.as_default(place):
-            probe, previous = paddle.empty([1], "uint8"), self.backend
-            self.backend = backend_for(self._requested_backend, probe, self.weight_format)
-            try:
-                buffers = self._pack(state)
-                for name, tensor in buffers.items():  # A kernel would take any address for its own device's.
-                    check_tensor(name, tensor, (tensor.dtype,), beside=probe)
-            except BaseException:  # After a move that runs out of memory, the old buffers must still be usable.
-                self.backend = previous
-                raise
+    def _choose_backend(self) -> Backend:
+        return backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
+
+    def _adopt(self, state: State, backend: Backend) -> None:
+        """Make the buffers from a checked state dict on the default device, sharing its memory if they can."""
+        buffers, probe = self._pack(state, backend), paddle.empty([1], "uint8")
+        for name, tensor in buffers.items():  # A kernel would take any address for its own device's.
+            check_tensor(name, tensor, (tensor.dtype,), beside=probe)
+        self.backend = backend.value
         self._buffers.clear()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
+        self._bound = self._bind(self._buffers)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_buffers", ()):
+            raise AttributeError(f"{name} is in the layout of the layer's backend: load it with set_state_dict.")
+        super().__setattr__(name, value)
 
     def _anchor(self) -> paddle.Tensor:
         """A tensor on the layer's device."""
         return next(iter(self._buffers.values()))
 
-    def _state(self) -> State:
+    def _operands(self, x: Any = None) -> Any:
+        """For a call on `x`."""
+        if self._watches:
+            self._load_writes()
+        if not isinstance(x, Value):
+            return self._bound
+        place, default = self._anchor().place, places.default_place()
+        if self.backend in CUDA_BACKENDS and str(place) != str(default):
+            raise ValueError(f"A static graph runs on {default}, but the layer is on {place}: use paddle.set_device.")
+        return self._bind({name: getattr(self, name) for name in self._buffers})  # as values of the graph
+
+    def _count_rows(self, x: paddle.Tensor, width: int, most: int) -> int:
+        """Check `x`; the count is negative if a static graph leaves it open."""
+        shape = check_tensor("x", x, FLOAT_TYPES, None, self._anchor())
+        if not shape or shape[-1] != width:
+            raise ValueError(f"x must have shape [..., {width}], not {list(shape)}")
+        if (count := -1 if -1 in shape else math.prod(shape) // width) > most:
+            raise ValueError(f"x has {count} tokens, but one call takes at most {most}")
+        return count
+
+    def _plain_state(self) -> State:
         specs = self._state_specs()
         with places.eagerly(), places.as_default(self._anchor().place):
             return {name: as_stored(name, tensor, specs[name]) for name, tensor in self._unpack().items()}
@@ -128,14 +127,14 @@ class QuantizedLayer(paddle.nn.Layer):
                 checked[name] = as_stored(name, value, spec)
             self._check_values(checked)
             swapped = {watch.tensor.data_ptr() for watch in self._watches if watch.is_swapped()}
-            for name, tensor in self._pack(checked).items():
+            for name, tensor in self._pack(checked, Backend(self.backend)).items():
                 if tensor.data_ptr() in swapped - {self._buffers[name].data_ptr()}:
                     tensor._share_buffer_to(self._buffers[name])
-                else:  # in place, so that captured graphs see the new weights
-                    _overwrite(self._buffers[name], tensor)
+                else:
+                    overwrite(self._buffers[name], tensor)
             self._watches = [watch for watch in self._watches if not watch.is_dropped()]
             for watch in self._watches[:]:
-                _overwrite(watch.tensor, checked[watch.name])
+                overwrite(watch.tensor, checked[watch.name])
                 watch.reset()
 
     def _on_drop(self, watch: Watch) -> None:
@@ -146,14 +145,15 @@ class QuantizedLayer(paddle.nn.Layer):
             self._watches = [other for other in self._watches if other is not watch]
 
     def _load_writes(self) -> None:
+        """Loaders and engines write into tensors of which the buffers may be copies."""
         if written := {watch.name: watch.tensor for watch in self._watches if watch.is_changed()}:
-            state = self._state()
+            state = self._plain_state()
             with places.eagerly():
                 self._load(state | {name: tensor.reshape(state[name].shape) for name, tensor in written.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         self._load_writes()
-        return self.__dict__ | {"_watches": []}
+        return self.__dict__ | {"_watches": [], "_bound": self._bind(self._buffers)}
 
     def set_state_dict(self, state_dict: Mapping[str, Any], use_structured_name: bool = True) -> tuple[list, list]:
         """Load every tensor of `state_dict` in place, or raise and change nothing."""
@@ -181,14 +181,16 @@ class QuantizedLayer(paddle.nn.Layer):
                 destination, include_sublayers, structured_name_prefix, True, use_hook, keep_vars
             )
         destination = OrderedDict() if destination is None else destination
-        entries: Mapping[str, Any] = self._lend() if use_hook else _ParentLoad(self, structured_name_prefix).slots
+        entries = (
+            self._lend() if use_hook else ParentLoad(self._state_specs(), self._load, structured_name_prefix).slots
+        )
         destination.update((structured_name_prefix + name, entry) for name, entry in entries.items())
         for hook in self._state_dict_hooks.values() if use_hook else ():
             destination = hook(destination) or destination
         return destination
 
     def _lend(self) -> State:
-        state, on_drop = self._state(), weakref.WeakMethod(self._on_drop)
+        state, on_drop = self._plain_state(), weakref.WeakMethod(self._on_drop)
         with places.eagerly():
             state = {name: counting_writes(tensor) for name, tensor in state.items()}
             for name, tensor in state.items():
@@ -201,49 +203,7 @@ class QuantizedLayer(paddle.nn.Layer):
         if place is not None and str(place) != str(self._anchor().place):
             self._load_writes()
             with places.as_default(place):
-                backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
-                self._adopt({name: places.moved(tensor, place) for name, tensor in self._state().items()}, place)
-
-
-def _overwrite(target: paddle.Tensor, values: paddle.Tensor) -> None:
-    if target.data_ptr() in (None, values.data_ptr()):
-        return
-    if values.dtype != target.dtype:
-        values = values.view(target.dtype) if target.dtype in CODE_TYPES else values.astype(target.dtype)
-    target.copy_(places.moved(values.reshape(target.shape), target.place), True)
-
-
-class _ParentLoad:
-    """Stands in for a layer's tensors while a parent's `set_state_dict` runs.
-
-    The parent reads each slot's shape to compare it, and then calls `set_value` on those that match. On a mismatch it
-    would only warn, so the slots raise instead.
-    """
-
-    def __init__(self, layer: QuantizedLayer, prefix: str) -> None:
-        self.layer, self.prefix = layer, prefix
-        self.slots = {name: _Slot(self, name, spec) for name, spec in layer._state_specs().items()}
-        self.values: dict[str, Any] = {}
-
-    def receive(self, name: str, value: Any) -> None:
-        self.values[name] = value
-        if len(self.values) == sum(slot.offered for slot in self.slots.values()):
-            self.layer._load(self.values)
-
-
-class _Slot:
-    def __init__(self, load: _ParentLoad, name: str, spec: TensorSpec) -> None:
-        self._load, self._key, self._shape = load, name, spec.shape
-        self.name, self.dtype, self.offered = load.prefix + name, spec.dtype, False
-
-    @property
-    def shape(self) -> list[int]:
-        if self.offered:  # Paddle asks again only to word its warning, and swallows a ValueError.
-            raise RuntimeError(
-                f"{self.name} must have shape {self._shape}: the state dict is of another format or config."
-            )
-        self.offered = True
-        return self._shape
-
-    def set_value(self, value: Any) -> None:
-        self._load.receive(self._key, value)
+                backend = self._choose_backend()
+                self._adopt(
+                    {name: places.moved(tensor, place) for name, tensor in self._plain_state().items()}, backend
+                )

@@ -108,9 +108,7 @@ class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
 @unified
 def _run(name: str, backend: str, *args: Any) -> Any:
     check_choice("backend", backend, BACKENDS)
-    if backend_for(backend, args[0]) in ("sm90", "portable"):
-        return dispatch.without_backward(dispatch.call_kernel, name, *args)
-    return dispatch.without_backward(dispatch.call_reference, getattr(reference, name), *args)
+    return dispatch.run(name, getattr(reference, name), *args, backend=backend_for(backend, args[0]))
 
 
 def attend(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_moe import dispatch
-from paddle_moe.backends import BACKENDS, backend_for, cpu
+from paddle_moe.backends import backend_for, cpu
 from paddle_moe.checks import (
     FP8,
     MAX_PAIRS,
@@ -19,15 +19,16 @@ from paddle_moe.checks import (
     check_codes_and_scales,
     check_int,
     check_tensor,
-    remembered,
+    memoized,
 )
-from paddle_moe.reference.fp8 import num_blocks
+from paddle_moe.formats.fp8 import num_blocks
+from paddle_moe.reference import gemm as reference
 
 Operand = Sequence[paddle.Tensor]
 _DENSE, _CONTIGUOUS, _MASKED = range(3)
 
 
-@remembered
+@memoized
 def _check(
     a_codes: paddle.Tensor,
     a_scale: paddle.Tensor,
@@ -83,8 +84,9 @@ def _run(
     weight_format = _check(a_codes, a_scale, b_codes, b_scale, out, addend, groups, layout)
     if isinstance(out, paddle.Tensor) and (not out.is_contiguous() or out.data_ptr() % 16) and out.size:
         raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
-    options = expected_rows, getattr(BACKENDS[backend_for("auto", a_codes, weight_format)], "number", 0)
-    dispatch.run("fp8_gemm", cpu.fp8_gemm, a_codes, a_scale, b_codes, b_scale, groups, addend, out, *options)
+    backend = backend_for("auto", a_codes, weight_format)
+    args = a_codes, a_scale, b_codes, b_scale, groups, addend, out, expected_rows, dispatch.CUDA_BACKENDS.get(backend)
+    dispatch.run("fp8_gemm", reference.fp8_gemm, *args, backend=backend, cpu=cpu.fp8_gemm)
 
 
 def fp8_gemm_nt(

@@ -4,17 +4,18 @@ import paddle
 from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
-from paddle_moe.backends import BACKENDS, backend_for, cpu
+from paddle_moe.backends import backend_for, calls, cpu
 from paddle_moe.checks import HALF_TYPES, INDEX_TYPES, MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE, MoEConfig
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from paddle_moe.ops.cuda_signatures import takes_cuda_signatures
 from paddle_moe.ops.int8_layouts import LAYOUTS, plain_int8_weight
 from paddle_moe.ops.nvfp4 import check_pairs
 from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.ops.routing import moe_topk_select, noaux_tc
 from paddle_moe.reference import sorted_rows as reference
-from paddle_moe.reference.tensors import indices_along, length_of
+from paddle_moe.reference.moe import LoadedExperts
+from paddle_moe.tensors import indices_along, length_of
 
 _BF16, _FLOAT32, _INT8, _INT32 = (paddle.bfloat16,), (paddle.float32,), (paddle.int8,), (paddle.int32,)
 _METHOD, _UNQUANTIZED = "weight_only_int8", "w16a16"
@@ -178,7 +179,10 @@ def moe_expert_ffn(
         weights = gate_up, up_gate_proj_scale, down, down_proj_scale
         return dispatch.without_backward(_on_the_layers_kernels, rows, ends, "int8", *weights)
     tensors = gate_up, down, up_gate_proj_bias, up_gate_proj_scale, down_proj_scale
-    return dispatch.run("int8_experts", cpu.int8_experts, rows, ends, *tensors)
+    backend = backend_for("auto", rows, "int8")
+    return dispatch.run(
+        "int8_experts", reference.int8_experts, rows, ends, *tensors, backend=backend, cpu=cpu.int8_experts
+    )
 
 
 @beside_first_tensor
@@ -196,12 +200,11 @@ def _on_the_layers_kernels(
     else:
         ids = paddle.searchsorted(ends, indices_along(rows, 0), right=True)
     check_pairs("permute_input's rows", ids := ids.reshape([-1, 1]))
-    kind, backend = FORMATS[format_name], BACKENDS[backend_for("auto", rows, format_name)]
+    kind, backend = FORMATS[format_name], backend_for("auto", rows, format_name)
     config = MoEConfig(rows.shape[-1], weights[0].shape[1] // 2, len(ends), 1)
     plain = tuple(tensor.astype("float32") if tensor.ndim == 2 else tensor.contiguous() for tensor in weights)
-    return backend.experts(
-        rows, ids, paddle.ones(ids.shape, "float32"), config, kind, backend.pack(config, kind, plain)
-    )
+    packed = calls.pack(Experts.among(dict(zip(Experts.names(kind), plain, strict=True))), config, kind, backend)
+    return calls.experts(rows, ids, paddle.ones(ids.shape, "float32"), LoadedExperts(config, kind, backend, packed))
 
 
 @unified

@@ -26,9 +26,9 @@ from paddle_moe.checks import (
     dtype_name,
 )
 from paddle_moe.config import MAX_WIDTH
+from paddle_moe.formats.nvfp4 import BLOCK
 from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.reference import sorted_rows as reference
-from paddle_moe.reference.nvfp4 import BLOCK
 from paddle_moe.reference.sorted_rows import SWIZZLE_ROWS
 
 _FLOAT32, _INT32, _CODES, _SCALES = (paddle.float32,), (paddle.int32,), (paddle.uint8,), (FP8, paddle.uint8)
@@ -85,8 +85,9 @@ def _quantize(*args: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
 
 
 def _multiply(*args: Any) -> paddle.Tensor:
-    sm100 = backend_for("auto", args[0], "nvfp4_w4a4") == "sm100"
-    return dispatch.run("fp4_group_mm", cpu.fp4_group_mm, *args, sm100)
+    backend = backend_for("auto", args[0], "nvfp4_w4a4")
+    sm100 = backend is dispatch.Backend.SM100
+    return dispatch.run("fp4_group_mm", reference.fp4_group_mm, *args, sm100, backend=backend, cpu=cpu.fp4_group_mm)
 
 
 @unified

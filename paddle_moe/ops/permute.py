@@ -15,10 +15,10 @@ from paddle_moe.checks import (
     check_choice,
     check_int,
     check_tensor,
-    remembered,
+    memoized,
 )
+from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.reference import permute as reference
-from paddle_moe.reference.fp8 import BLOCK
 
 _FLOAT32 = (paddle.float32,)
 _INT32 = (paddle.int32,)
@@ -39,7 +39,7 @@ def count_tokens_per_expert_func(
     return dispatch.run("count_tokens", reference.count_tokens, topk_ids, num_experts, bool(compute_padded_cumsum))
 
 
-@remembered
+@memoized
 def _check_dispatch(
     input: paddle.Tensor,
     scale: paddle.Tensor,
@@ -105,7 +105,7 @@ def ep_moe_expert_dispatch_fp8(
     )
 
 
-@remembered
+@memoized
 def _check_combine(
     ffn_out: paddle.Tensor,
     expert_scales_float: paddle.Tensor,

@@ -5,8 +5,8 @@ from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.checks import HALF_TYPES, INDEX_TYPES, MAX_EXPERTS, check_choice, check_int, check_tensor
+from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.reference import quant as reference
-from paddle_moe.reference.fp8 import BLOCK
 
 _MAX_ROWS = 2**31 - 1
 

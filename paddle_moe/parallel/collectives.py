@@ -28,7 +28,7 @@ def member_group(group: Group | None) -> Group:
     return group
 
 
-def agreed(constructor: Constructor) -> Constructor:
+def collective(constructor: Constructor) -> Constructor:
     """Has a parallel layer's constructor raise on every rank if it raises on one, or if their `_settings()` differ."""
 
     @functools.wraps(constructor)

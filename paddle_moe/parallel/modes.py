@@ -2,68 +2,63 @@
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 
-from paddle_moe import places
-from paddle_moe.backends import BACKENDS
+from paddle_moe import dispatch, places
+from paddle_moe.backends import calls
 from paddle_moe.checks import MAX_PAIRS, check_int
 from paddle_moe.parallel import collectives
-from paddle_moe.parallel.local import LocalExperts
-from paddle_moe.parallel.messages import Payload, message_layout
+from paddle_moe.parallel.local import LocalWeights
+from paddle_moe.reference.messages import Payload, add_replies, message_layout, pack_messages
 from paddle_moe.router import Router
 
 
-def forward(x: paddle.Tensor, local: LocalExperts, router: Router, capacity: int | None) -> paddle.Tensor:
+def forward(x: paddle.Tensor, router: Router, local: LocalWeights, capacity: int | None) -> paddle.Tensor:
     _check_call(x, local, capacity)
-    shard, backend = local.shard, BACKENDS[local.backend]
     with places.as_default(x.place):
-        if shard.parallel == "expert":
-            ids, weights = backend.route(x, shard.config, router)
+        if local.shard.parallel == "expert":
+            ids, weights = calls.route(x, local.shard.config, router, local.backend)
             return _across_experts(x, ids, weights, local, capacity, with_shared=True)
-        if local.routed is None:
-            return _sum_of_slices(paddle.zeros_like(x), local)
-        weights = local.weight_format, router, local.routed, local.shared, local.activation_scales
-        return _sum_of_slices(backend.forward(x, shard.routed_config, *weights), local)
+        return _sum_of_slices(x, local, calls.forward, router)
 
 
 def experts(
-    x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, local: LocalExperts, capacity: int | None
+    x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, local: LocalWeights, capacity: int | None
 ) -> paddle.Tensor:
     _check_call(x, local, capacity)
     with places.as_default(x.place):
         if local.shard.parallel == "expert":
             return _across_experts(x, ids, weights, local, capacity, with_shared=False)
-        return _sum_of_slices(local.experts(x, ids, weights), local)
+        return _sum_of_slices(x, local, calls.experts, ids, weights)
 
 
-def settings(local: LocalExperts, router: Router | None) -> dict[str, Any]:
+def settings(local: LocalWeights) -> dict[str, Any]:
     """All that ranks must agree on."""
-    checksums = router and [zlib.crc32(tensor.numpy().tobytes()) for tensor in (router.terms, router.bias)]
+    router = local.router
     return {
         "parallel": local.shard.parallel,
         **dataclasses.asdict(local.shard.config),
         "weight_format": local.weight_format.name,
-        "backend": local.backend,
-        "The router's checksum": checksums,
+        "backend": local.backend.value,
+        "The router's checksum": router
+        and [zlib.crc32(part.numpy().tobytes()) for part in (router.terms, router.bias)],
     }
 
 
-def _payload_of(local: LocalExperts) -> Payload:
-    if not local.takes_fp8:
-        return Payload.BF16
-    return Payload.FP8_UE8M0 if local.weight_format.name == "fp8_ue8m0" else Payload.FP8
-
-
-def _check_call(x: paddle.Tensor, local: LocalExperts, capacity: int | None) -> None:
+def _check_call(x: paddle.Tensor, local: LocalWeights, capacity: int | None) -> None:
     if capacity is not None and local.shard.parallel != "expert":
         raise ValueError(f'capacity must be None unless parallel is "expert", not {capacity!r}')
     if not isinstance(x, paddle.Tensor):
         raise ValueError("A parallel layer cannot be traced into a static graph: use to_static(full_graph=False).")
 
 
-def _sum_of_slices(partial: paddle.Tensor, local: LocalExperts) -> paddle.Tensor:
+def _sum_of_slices(
+    x: paddle.Tensor, local: LocalWeights, call: Callable[..., paddle.Tensor], *args: Any
+) -> paddle.Tensor:
+    partial = call(x, *args, local.experts) if local.experts else paddle.zeros_like(x)
     return collectives.all_reduce(partial, local.shard.group) if partial.size else partial
 
 
@@ -71,7 +66,7 @@ def _across_experts(
     x: paddle.Tensor,
     ids: paddle.Tensor,
     weights: paddle.Tensor,
-    local: LocalExperts,
+    local: LocalWeights,
     capacity: int | None,
     with_shared: bool,
 ) -> paddle.Tensor:
@@ -85,10 +80,9 @@ def _across_experts(
     elif paddle.base.core.is_cuda_graph_capturing():
         raise ValueError("capacity must be given while a CUDA graph is captured, since the host cannot wait for counts")
     tokens, ids, weights = (_as_rows(tensor, num_tokens) for tensor in (x, ids, weights))
-    layout = message_layout(_payload_of(local), config.hidden_size, choices)
-    messages, counts, positions = local.run(
-        "pack_messages", tokens, ids, weights, layout, config.num_experts, group.nranks, capacity or 0
-    )
+    layout = message_layout(Payload.of(local.weight_format.input_encoding), config.hidden_size, choices)
+    inputs = tokens, ids, weights, layout, config.num_experts, group.nranks, capacity or 0
+    messages, counts, positions = dispatch.run("pack_messages", pack_messages, *inputs, backend=local.backend)
 
     if capacity is None:
         table = collectives.gather_on_host(counts, group)
@@ -100,18 +94,19 @@ def _across_experts(
         sent = received = [capacity] * group.nranks
     fields = layout.split(collectives.all_to_all(messages, sent, received, group))
 
-    if local.routed is None:
-        replies = paddle.zeros([sum(received), config.hidden_size], "bfloat16", device=counts.place)
+    rows = sum(received)
+    if local.experts is None:
+        replies = paddle.zeros([rows, config.hidden_size], "bfloat16")
     elif layout.payload == Payload.BF16:
-        replies = local.experts(*fields)
+        replies = calls.experts(fields[0], fields[1], fields[2], local.experts)
     else:
-        codes, scales, local_ids, local_weights = fields
-        rows = sum(received)
         expected_rows = rows * choices // config.num_experts if capacity else local.shard.expected_rows(rows, choices)
-        replies = local.quantized_experts(codes, scales, local_ids, local_weights, expected_rows)
-    replies = collectives.all_to_all(replies, received, sent, group)
-    shared = local.shared_expert(tokens) if with_shared and local.shared is not None and num_tokens else None
-    return local.run("add_replies", replies, positions, shared, x)
+        replies = calls.quantized_experts(fields, local.experts, expected_rows)
+    replies, shared = collectives.all_to_all(replies, received, sent, group), None
+    if with_shared and local.shared_alone and num_tokens:
+        only = paddle.full([num_tokens, 1], 0, "int32"), paddle.full([num_tokens, 1], 1, "float32")
+        shared = calls.experts(tokens, *only, local.shared_alone)
+    return dispatch.run("add_replies", add_replies, replies, positions, shared, x, backend=local.backend)
 
 
 def _as_rows(tensor: paddle.Tensor, count: int) -> paddle.Tensor:

@@ -13,19 +13,16 @@ from paddle_moe.checkpoints import StoredLayer
 from paddle_moe.checks import check_choice
 from paddle_moe.config import MoEConfig
 from paddle_moe.formats import FORMATS, Experts, WeightFormat
+from paddle_moe.formats.fp8 import BLOCK, num_blocks
 from paddle_moe.parallel.collectives import member_group
-from paddle_moe.reference.fp8 import BLOCK, num_blocks
+from paddle_moe.reference.messages import deal
 
 MODES = ("expert", "tensor")
+# The routed experts and the shared one, which is a stack of one. A rank may lack either.
+Parts = tuple[Experts | None, Experts | None]
 
 
-def deal(count: int, num_ranks: int, rank: int) -> range:
-    """A rank's run of `count` things. The first ranks get one more if they do not divide evenly."""
-    each, spare = divmod(count, num_ranks)
-    return range(rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare))
-
-
-def _deal_blocks(width: int, num_ranks: int, rank: int) -> range:
+def deal_blocks(width: int, num_ranks: int, rank: int) -> range:
     blocks = deal(num_blocks(width), num_ranks, rank)
     return range(min(blocks.start * BLOCK, width), min(blocks.stop * BLOCK, width))
 
@@ -50,6 +47,8 @@ class Shard:
 
     @classmethod
     def of(cls, config: MoEConfig, group: Group | None = None, parallel: str | None = None) -> "Shard":
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"config must be a MoEConfig, not {type(config).__name__}")
         experts, width, shared = map(
             range, (config.num_experts, config.intermediate_size, config.shared_intermediate_size)
         )
@@ -61,7 +60,7 @@ class Shard:
             return cls(config, parallel, group, deal(len(experts), group.nranks, group.rank), width, shared)
         # The shared expert runs in the routed ones' launches, so it goes only to ranks that have those.
         holders = min(group.nranks, num_blocks(len(width)))
-        width, shared = (_deal_blocks(len(whole), holders, group.rank) for whole in (width, shared))
+        width, shared = (deal_blocks(len(whole), holders, group.rank) for whole in (width, shared))
         return cls(config, parallel, group, experts, width, shared)
 
     @property
@@ -83,7 +82,8 @@ class Shard:
         return self._unrouted_config(1, len(self.shared_width)) if self.parallel == "expert" else self.routed_config
 
     def _unrouted_config(self, num_experts: int, width: int) -> MoEConfig:
-        return MoEConfig(self.config.hidden_size, width, num_experts, 1, swiglu_limit=self.config.swiglu_limit)
+        sizes: dict[str, Any] = {"num_experts": num_experts, "intermediate_size": width, "shared_intermediate_size": 0}
+        return dataclasses.replace(self.config, **sizes, top_k=1, num_groups=1, top_groups=1)
 
     def expected_rows(self, received: int, choices: int) -> int:
         """Of one expert under even routing, among `received` tokens that each chose at least one of this rank's."""
@@ -99,57 +99,38 @@ class Shard:
         if isinstance(stored, (paddle.Tensor, np.ndarray)) and stored.tolist() != self.bounds:
             raise ValueError(f"The state dict is another rank's: its bounds are {stored.tolist()}, not {self.bounds}.")
 
-    def quantize(self, weight_format: WeightFormat, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
-        """This rank's part of all routed experts' float weights. It is cut last, so it has the whole layer's scales."""
+    def specs(self, weight_format: WeightFormat) -> Parts:
+        specs = functools.partial(Experts.specs, weight_format, hidden=self.config.hidden_size)
+        routed = specs(len(self.experts), width=len(self.width)) if self.has_routed else None
+        return routed, specs(1, width=len(self.shared_width)) if self.shared_width else None
+
+    def quantize(self, weight_format: WeightFormat, *whole: paddle.Tensor) -> Parts:
+        """Its part of the float gate-up and down, and the shared ones. It is cut last, to keep the layer's scales."""
+
+        def part(gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> Experts:
+            experts = Experts.quantize(weight_format, gate_up, down)
+            return experts if len(width) == down.shape[2] else experts.cut(weight_format, width)
+
         own = slice(self.experts.start, self.experts.stop)
-        return self._cut(weight_format, weight_format.quantize(gate_up[own], down[own]), down.shape[2], self.width)
+        routed = part(whole[0][own], whole[1][own], self.width) if self.has_routed else None
+        return routed, part(whole[2][None], whole[3][None], self.shared_width) if self.shared_width else None
 
-    def quantize_shared(self, weight_format: WeightFormat, gate_up: paddle.Tensor, down: paddle.Tensor) -> Experts:
-        """The same for the shared expert, which comes back as a stack of one."""
-        whole = weight_format.quantize(gate_up.unsqueeze(0), down.unsqueeze(0))
-        return self._cut(weight_format, whole, down.shape[1], self.shared_width)
-
-    def read(self, stored: StoredLayer, weight_format: WeightFormat) -> Experts:
-        """This rank's part of a checkpoint's routed experts."""
+    def read(self, stored: StoredLayer, weight_format: WeightFormat) -> Parts:
+        """Its part of a checkpoint's layer."""
         if self.parallel != "tensor" or not _needs_whole_width(stored, weight_format):
-            return stored.routed(weight_format, self.experts, self.width)
+            routed = stored.routed(weight_format, self.experts, self.width) if self.has_routed else None
+            return routed, stored.shared(weight_format, self.shared_width) if self.shared_width else None
+        shared = stored.shared(weight_format).cut(weight_format, self.shared_width) if self.shared_width else None
+        if not self.has_routed:
+            return None, shared
         whole = (stored.routed(weight_format, range(expert, expert + 1)) for expert in self.experts)
-        parts = [self._cut(weight_format, expert, self.config.intermediate_size, self.width) for expert in whole]
-        return tuple(paddle.concat(stack) for stack in zip(*parts, strict=True))
-
-    def read_shared(self, stored: StoredLayer, weight_format: WeightFormat) -> Experts:
-        if self.parallel != "tensor" or not _needs_whole_width(stored, weight_format):
-            return stored.shared(weight_format, self.shared_width)
-        whole = stored.shared(weight_format)
-        return self._cut(weight_format, whole, self.config.shared_intermediate_size, self.shared_width)
-
-    def _cut(self, weight_format: WeightFormat, experts: Experts, whole_width: int, width: range) -> Experts:
-        if len(width) == whole_width:
-            return experts
-        starts, stops = (weight_format.specs(1, self.config.hidden_size, end) for end in (width.start, width.stop))
-        tensors = list(experts)
-        for index, axis in enumerate(_width_axes(weight_format)):
-            if axis is not None:
-                shape, halves = experts[index].shape, 2 if index < len(experts) // 2 else 1
-                start, stop = (specs[index].shape[axis] // halves for specs in (starts, stops))
-                part = experts[index].reshape([-1, shape[axis] // halves, *shape[axis + 1 :]])[:, start:stop]
-                # Copied, since a view would keep the whole alive.
-                tensors[index] = part.clone().reshape([*shape[:axis], -1, *shape[axis + 1 :]])
-        return tuple(tensors)
-
-
-def _width_axes(weight_format: WeightFormat) -> list[int | None]:
-    """For each of a format's tensors, the axis that follows the width. None marks a scale that spans it."""
-    narrow, wide = (weight_format.specs(1, BLOCK, width) for width in (BLOCK, 2 * BLOCK))
-    return [
-        next((axis for axis, size in enumerate(first.shape) if size != second.shape[axis]), None)
-        for first, second in zip(narrow, wide, strict=True)
-    ]
+        parts = [expert.cut(weight_format, self.width).named() for expert in whole]
+        return Experts.among({name: paddle.concat([part[name] for part in parts]) for name in parts[0]}), shared
 
 
 def _needs_whole_width(stored: StoredLayer, weight_format: WeightFormat) -> bool:
     """Whether loading has to choose scales that span an expert's width."""
     with contextlib.suppress(ValueError):  # A checkpoint of mixed formats has none of its own.
-        if FORMATS[stored.weight_format].names == weight_format.names:
+        if FORMATS[stored.weight_format].encoding == weight_format.encoding:
             return False
-    return None in _width_axes(weight_format)
+    return weight_format.has_scales_across(0) or weight_format.has_scales_across(1)

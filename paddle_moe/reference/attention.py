@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe.checks import FP8
-from paddle_moe.reference.fp8 import to_fp8
+from paddle_moe.formats.fp8 import to_fp8
 
 TOP_LEFT = -2  # As `window_left`: no limit, and the first query stands at the first key.
 

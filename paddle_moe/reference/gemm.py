@@ -4,11 +4,9 @@ import math
 
 import paddle
 
-from paddle_moe.formats import FORMATS
-from paddle_moe.reference import fp8_weights
-from paddle_moe.reference.fp8 import BLOCK, num_blocks, split_blocks
-from paddle_moe.reference.moe import shaped_like, token_rows
-from paddle_moe.reference.tensors import Product, indices_along, length_of, place_of, put_rows
+from paddle_moe.formats import fp8
+from paddle_moe.formats.fp8 import BLOCK, num_blocks, split_blocks
+from paddle_moe.tensors import Product, indices_along, length_of, place_of, put_rows
 
 TILE_ROWS = 128
 _UE8M0_VALUES = [0.0] + [2.0**exponent for exponent in range(-126, 128)] + [math.inf]
@@ -51,8 +49,8 @@ def fp8_gemm(
     addend: paddle.Tensor | None,
     out: paddle.Tensor,
     expected_rows: int,
-    backend: int,
-    product: Product = fp8_weights.product,
+    backend: int | None,
+    product: Product = fp8.product,
 ) -> paddle.Tensor:
     """Fills and returns `out`, but for rows that have no group."""
     if 0 in out.shape:
@@ -80,10 +78,3 @@ def fp8_gemm(
     else:
         paddle.assign(result, out)
     return out
-
-
-def fp8_linear(
-    x: paddle.Tensor, weight: paddle.Tensor, weight_scale: paddle.Tensor, bias: paddle.Tensor | None
-) -> paddle.Tensor:
-    result = fp8_weights.product(FORMATS["fp8"].round_activations(token_rows(x)), weight, weight_scale)
-    return shaped_like(result if bias is None else result + bias, x).astype(x.dtype)

@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe.reference.tensors import append_zero_rows, column_major, indices_along, length_of, place_of
+from paddle_moe.tensors import append_zero_rows, column_major, indices_along, length_of, place_of
 
 SEGMENT_ALIGNMENT = 128
 

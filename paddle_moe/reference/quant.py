@@ -5,8 +5,9 @@ import re
 
 import paddle
 
-from paddle_moe.reference import fp8
-from paddle_moe.reference.tensors import append_zero_rows, column_major, indices_along, length_of
+from paddle_moe import activation
+from paddle_moe.formats import fp8
+from paddle_moe.tensors import append_zero_rows, column_major, indices_along, length_of
 
 RANGE_SWITCH = "PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE"
 
@@ -55,7 +56,7 @@ def _live_rows(groups: paddle.Tensor, counts: paddle.Tensor) -> paddle.Tensor:
 
 def masked_swiglu(groups: paddle.Tensor, counts: paddle.Tensor) -> paddle.Tensor:
     values, width = _live_rows(groups, counts), groups.shape[2] // 2
-    return fp8.swiglu(values[:, :, :width], values[:, :, width:]).astype(groups.dtype)
+    return activation.swiglu(values[:, :, :width], values[:, :, width:]).astype(groups.dtype)
 
 
 def masked_quant(groups: paddle.Tensor, counts: paddle.Tensor, swiglu: bool, ue8m0: bool) -> list[paddle.Tensor]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import paddle
 
-from paddle_moe.reference import int8, nvfp4
-from paddle_moe.reference.fp8 import round_to, swiglu, to_fp8
-from paddle_moe.reference.fp8_weights import code_values
-from paddle_moe.reference.tensors import Product, append_zero_rows, indices_along, length_of, place_of, put_rows
+from paddle_moe.activation import swiglu
+from paddle_moe.formats import int8, nvfp4
+from paddle_moe.formats.fp8 import code_values, to_fp8
+from paddle_moe.tensors import Product, append_zero_rows, indices_along, length_of, place_of, put_rows, round_to
 
 SWIZZLE_ROWS = 128
 

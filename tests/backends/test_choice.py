@@ -6,7 +6,8 @@ import paddle
 import pytest
 
 from paddle_moe import FP8Linear, backends, cli, extension, timing
-from paddle_moe.backends import Device, backend_for, choose_backend, self_check, sm100
+from paddle_moe.backends import Device, backend_for, choose_backend, self_check
+from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.formats import FORMATS
 from tests.equipment.moe_cases import array, assert_forward_matches, make_layer, shared_layer, tokens
 from tests.equipment.sm100_stand_in import FAULTS, GEMMS, standing_in
@@ -66,6 +67,7 @@ def test_a_backend_can_be_asked_for(requested, capability):
         (("portable", OTHER, "fp8", BUILT), ValueError, "another maker"),
         (("cpu", Device(90), "fp8", BUILT), ValueError, "on the CPU, not sm90"),
         (("cpu", CPU, "fp8", []), RuntimeError, "not built"),
+        (("auto", Device(90), "fp6", BUILT), ValueError, "weight_format must be"),
         (("fast", CPU, "fp8", BUILT), ValueError, "backend must be"),
     ],
 )
@@ -98,7 +100,7 @@ def test_the_check_reaches_every_gemm_once_and_before_forward(gpu, controls, mon
     paddle.seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        layers = [make_layer(SMALL, gpu, weight_format=name) for name in sm100.FORMATS]
+        layers = [make_layer(SMALL, gpu, weight_format=name) for name in SM100_FORMATS]
     assert {layer.backend for layer in layers} == {"sm100"} and controls.launched() == GEMMS
     assert paddle.rand([3]).tolist() == first.tolist()
     monkeypatch.setattr(self_check, "_find_fault", pytest.fail)
@@ -107,7 +109,7 @@ def test_the_check_reaches_every_gemm_once_and_before_forward(gpu, controls, mon
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", FAULTS[1:])
-@pytest.mark.parametrize("name", sm100.FORMATS)
+@pytest.mark.parametrize("name", SM100_FORMATS)
 def test_faulty_kernels_are_replaced_with_a_warning(gpu, controls, name, fault):
     controls.fault = FAULTS.index(fault)
     with pytest.warns(

@@ -10,8 +10,7 @@ import pytest
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, ops
 from paddle_moe.backends import cpu
-from paddle_moe.formats import FORMATS
-from paddle_moe.reference import fp8_weights
+from paddle_moe.formats import FORMATS, Experts
 from tests.equipment.moe_cases import (
     CONFIGS,
     ERNIE,
@@ -179,8 +178,8 @@ def test_backward_raises():
 
 
 def assert_an_op_uses_the_kernels(monkeypatch, call, tolerance):
-    products, linear = [], cpu._linear
-    monkeypatch.setattr(cpu, "_linear", lambda *args, **options: products.append(1) or linear(*args, **options))
+    products, linear = [], cpu._multiply
+    monkeypatch.setattr(cpu, "_multiply", lambda *args, **options: products.append(1) or linear(*args, **options))
     ours, count = array(call()), len(products)
     monkeypatch.setattr(cpu, "is_built", lambda: False)
     theirs = array(call())
@@ -191,7 +190,7 @@ def assert_an_op_uses_the_kernels(monkeypatch, call, tolerance):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_fp8_products(monkeypatch, grouped):
     a = ops.per_token_quant(tokens(RAGGED, 256), 128)
-    codes, scales = fp8_weights.quantize(paddle.randn([3, 136, 400]))
+    codes, scales = FORMATS["fp8"].quantize(paddle.randn([3, 136, 400])).values()
     b = codes.mT.contiguous().view("float8_e4m3fn").mT, scales.mT.contiguous().mT
 
     def call():
@@ -219,7 +218,7 @@ def test_nvfp4_products(monkeypatch):
 
 def test_int8_products(monkeypatch):
     state = both(RAGGED, "int8")[1].state_dict()
-    gate_up, gate_up_scales, down, down_scales = (state[name] for name in FORMATS["int8"].names)
+    gate_up, gate_up_scales, down, down_scales = (state[name] for name in Experts.names(FORMATS["int8"]))
     weights = gate_up, down, None, gate_up_scales.astype("bfloat16"), down_scales.astype("bfloat16")
     x, ends = tokens(RAGGED, 40), paddle.arange(2, 41, 2)
     assert_an_op_uses_the_kernels(monkeypatch, lambda: ops.moe_expert_ffn(x, ends, *weights, layout="plain"), 2**-8)

@@ -122,7 +122,7 @@ def test_info_on_a_plug_in_s_device(plug_in, capsys):
     paddle.set_device(plug_in)
     assert cli.main(["info"]) == 0
     assert (
-        capsys.readouterr().out.count("reference (plain Paddle ops run on another maker's device)") == len(FORMATS) + 1
+        capsys.readouterr().out.count("reference (Paddle's own ops run on another maker's device)") == len(FORMATS) + 1
     )
 
 

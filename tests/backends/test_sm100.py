@@ -7,7 +7,8 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, MoEConfig, extension, ops
-from paddle_moe.backends import backend_for, sm100
+from paddle_moe.backends import backend_for
+from paddle_moe.backends.cuda import SM100_FORMATS
 from tests.equipment import moe_cases, parallel_cases
 from tests.equipment.moe_cases import array, assert_forward_matches, relative_error, tensor, tokens
 from tests.equipment.op_checks import assert_same_bits, poison_free_memory, replayed, to_numpy, to_paddle
@@ -19,7 +20,7 @@ from tests.ops.test_nvfp4 import GLOBAL_SCALES, draw_ids, normal, prepare, quant
 from tests.parallel import test_deepep, test_parallel
 
 pytestmark = pytest.mark.gpu
-every_format = pytest.mark.parametrize("name", sm100.FORMATS)
+every_format = pytest.mark.parametrize("name", SM100_FORMATS)
 
 
 def forget_layers():
@@ -41,7 +42,7 @@ def gpu(gpu, lasting):
     probe = paddle.zeros([1]).to(gpu)
     if extension.capability(probe) != 100:
         lasting.enter_context(standing_in())
-    assert {backend_for("auto", probe, name) for name in sm100.FORMATS} == {"sm100"}
+    assert {backend_for("auto", probe, name) for name in SM100_FORMATS} == {"sm100"}
     poison_free_memory(gpu)
     return gpu
 

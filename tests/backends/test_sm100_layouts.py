@@ -5,9 +5,8 @@ import paddle
 import pytest
 
 from paddle_moe import ops
-from paddle_moe.backends import sm100
-from paddle_moe.formats import FORMATS
-from paddle_moe.reference import nvfp4
+from paddle_moe.backends.cuda import SM100_FORMATS
+from paddle_moe.formats import FORMATS, nvfp4
 from tests.equipment.moe_cases import array, make_layer, tensor, tokens
 from tests.equipment.sm100_stand_in import scale_offsets, standing_in
 from tests.layers.test_fused_moe_formats import UNEVEN
@@ -36,7 +35,7 @@ def test_the_nvfp4_operators_scales(kernels, device, rows, depth):
 
 
 def test_plain_fp8_scales_are_cutlass_s_blockwise_ones(kernels):
-    indices = np.arange(np.prod(FORMATS["fp8"].specs(1, 300, 400)[3].shape)).reshape(3, 4)
+    indices = np.arange(np.prod(FORMATS["fp8"].specs(300, 400)["weight_scale_inv"].shape)).reshape(3, 4)
     np.testing.assert_array_equal(scale_offsets("Blockwise", 300, 400), per_value(indices, 300, 400, (128, 128)))
 
 
@@ -61,7 +60,7 @@ def test_packed_nvfp4_weights(gpu, kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sm100.FORMATS)
+@pytest.mark.parametrize("name", SM100_FORMATS)
 def test_the_layouts_that_the_gpu_describes(gpu, name):
     with standing_in() as controls:
         layer = make_layer(UNEVEN, gpu, weight_format=name, backend="sm100")

@@ -128,7 +128,7 @@ def test_quantised_experts_have_the_values_that_their_tool_gives_them(quantized,
     folder, (name, _) = quantized / model_type / tool, TOOLS[tool]
     stored, expected = checkpoints.open_layer(folder, 1), np.load(folder / "experts.npz")
     experts = stored.routed(FORMATS[name])
-    actual = [FORMATS[name].dequantize(experts, index) for index in range(stored.config.num_experts)]
+    actual = [experts.dequantize(FORMATS[name], index) for index in range(stored.config.num_experts)]
     tolerance = 2**-7 if "compressed" in tool else 1e-6  # compressed-tensors rounds its results to bf16
     for matrices, key in zip(zip(*actual, strict=True), ["gate_up", "down"], strict=True):
         np.testing.assert_allclose(array(paddle.stack(matrices)), expected[key], rtol=tolerance)
@@ -307,12 +307,12 @@ def as_fastdeploy_stores_it(tensors, code_type):
 def test_ernie_s_paddle_fp8_equals_the_same_in_hugging_face_layout(tmp_path, device, code_type):
     tensors = save_fp8(tmp_path, "ernie4_5_moe", hidden_size=384, **WHOLE_BLOCKS)
     expected = FusedMoE.from_pretrained(tmp_path, 1)
-    part = checkpoints.open_layer(tmp_path, 1).routed(FORMATS["fp8"], range(1, 3), range(128, 256))
+    part = checkpoints.open_layer(tmp_path, 1).routed(FORMATS["fp8"], range(1, 3), range(128, 256)).named().values()
     write_tensors(tmp_path, as_fastdeploy_stores_it(tensors, code_type))
     edit_config(tmp_path, is_quantized=True, quantization_config={"moe_quant_type": "block_wise_fp8"})
     paddle.set_device(device)
     assert_same_state(FusedMoE.from_pretrained(tmp_path, 1), expected)
-    actual = checkpoints.open_layer(tmp_path, 1).routed(FORMATS["fp8"], range(1, 3), range(128, 256))
+    actual = checkpoints.open_layer(tmp_path, 1).routed(FORMATS["fp8"], range(1, 3), range(128, 256)).named().values()
     for pair in zip(actual, part, strict=True):
         assert_same_bits(*pair)
 
@@ -326,8 +326,8 @@ def test_a_scale_block_that_straddles_gate_and_up_is_refused(tmp_path):
 @pytest.mark.parametrize("width", [range(128), range(128, 144)])
 def test_a_part_of_a_layer_equals_that_part_of_the_whole(saved, width):
     stored, fp8 = checkpoints.open_layer(saved, 1), FORMATS["fp8"]
-    gate_up, down = (matrix.numpy() for matrix in fp8.dequantize(stored.routed(fp8), 3))
-    part = fp8.dequantize(stored.routed(fp8, range(2, 5), width), 1)
+    gate_up, down = (matrix.numpy() for matrix in stored.routed(fp8).dequantize(fp8, 3))
+    part = stored.routed(fp8, range(2, 5), width).dequantize(fp8, 1)
     np.testing.assert_array_equal(part[0].numpy(), gate_up[[*width, *(144 + row for row in width)]])
     np.testing.assert_array_equal(part[1].numpy(), down[:, width])
     with pytest.raises(ValueError, match="width must hold whole blocks of 128"):

@@ -6,8 +6,7 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, MoEConfig
-from paddle_moe.formats import FORMATS
-from paddle_moe.reference import nvfp4
+from paddle_moe.formats import FORMATS, Experts, nvfp4
 from tests.equipment.moe_cases import array, relative_error, tensor, uneven_normal
 from tests.equipment.op_checks import assert_same_bits
 
@@ -55,27 +54,36 @@ def test_nvfp4_rows_match_ml_dtypes():
 )
 def test_a_round_trip_loses_what_the_format_explains(name, bound):
     weight_format, (gate_up, down) = FORMATS[name], uneven_experts()
-    experts = weight_format.quantize(gate_up, down)
-    assert [(value.shape, value.dtype) for value in experts] == weight_format.specs(3, 208, 144)
+    experts = Experts.quantize(weight_format, gate_up, down)
+    assert experts.map(lambda value: (value.shape, value.dtype)) == Experts.specs(weight_format, 3, 208, 144)
     for index in range(3):
-        first, second = map(array, weight_format.dequantize(experts, index))
+        first, second = map(array, experts.dequantize(weight_format, index))
         for actual, expected in zip(
             [*np.split(first, 2), second], [*gate_up[index].chunk(2), down[index]], strict=True
         ):
             assert relative_error(actual, array(expected)) < bound
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_cut_stack_has_the_values_of_that_part(name, axis):
+    weight_format, part = FORMATS[name], range(128, (288, 208)[axis])
+    stack = weight_format.quantize(uneven_experts()[0])
+    whole, cut = (array(weight_format.dequantize(each)) for each in (stack, weight_format.cut(stack, axis, part)))
+    np.testing.assert_array_equal(cut, whole.take(part, axis + 1))
+
+
 def test_nvfp4_tensors_mean_what_modelopt_s_do():
-    experts = FORMATS["nvfp4"].quantize(*uneven_experts())
-    codes, scales, multipliers = (value[0].numpy() for value in experts[:3])
+    experts = Experts.quantize(FORMATS["nvfp4"], *uneven_experts())
+    codes, scales, multipliers = (value[0].numpy() for value in experts.gate_up.values())
     expected = e2m1(codes) * e4m3(scales).repeat(16, axis=1) * multipliers.repeat(144)[:, None]
-    np.testing.assert_array_equal(array(FORMATS["nvfp4"].dequantize(experts, 0)[0]), expected)
+    np.testing.assert_array_equal(array(experts.dequantize(FORMATS["nvfp4"], 0)[0]), expected)
     np.testing.assert_allclose(multipliers, np.abs(array(uneven_experts()[0][0])).reshape(2, -1).max(1) / 2688, 1e-6)
 
 
 def test_the_scale_search_never_loses_and_gains_a_tenth():
-    gate_up, down = uneven_experts()
-    searched = FORMATS["nvfp4"].dequantize(FORMATS["nvfp4"].quantize(gate_up, down), 0)[1]
+    _, down = uneven_experts()
+    searched = FORMATS["nvfp4"].dequantize(FORMATS["nvfp4"].quantize(down))[0]
     plain = nvfp4.round_rows(down[0], down[0].abs().max() / 2688)
     errors = [np.linalg.norm(array(values - down[0]).reshape(-1, 16), axis=1) for values in (searched, plain)]
     assert (errors[0] <= errors[1] * 1.0001).all()
@@ -83,7 +91,8 @@ def test_the_scale_search_never_loses_and_gains_a_tenth():
 
 
 def test_ue8m0_scales_are_the_least_powers_of_two():
-    rounded, plain = (FORMATS[name].quantize(*uneven_experts())[1].numpy() for name in ("fp8_ue8m0", "fp8"))
+    down = uneven_experts()[1][:2]
+    rounded, plain = (FORMATS[name].quantize(down)["weight_scale_inv"].numpy() for name in ("fp8_ue8m0", "fp8"))
     np.testing.assert_array_equal(rounded, np.exp2(np.ceil(np.log2(plain))))
 
 
@@ -92,9 +101,9 @@ def test_ue8m0_scales_are_the_least_powers_of_two():
 @pytest.mark.parametrize("name", ["fp8", "fp8_ue8m0", "nvfp4", "int8"])
 def test_weights_are_quantised_as_on_the_cpu(gpu, name, dtype):
     weights = uneven_experts(dtype)
-    actual = FORMATS[name].quantize(*(value.to(gpu) for value in weights))
-    for value, expected in zip(actual, FORMATS[name].quantize(*weights), strict=True):
-        assert_same_bits(value, expected)
+    actual = Experts.quantize(FORMATS[name], *(value.to(gpu) for value in weights)).named()
+    for key, expected in Experts.quantize(FORMATS[name], *weights).named().items():
+        assert_same_bits(actual[key], expected)
 
 
 def layer_with_down(name, down, device, backend):
@@ -107,7 +116,9 @@ def layer_with_down(name, down, device, backend):
         tensor(np.zeros((1, 256, 256))),
         weight_format=name,
     )
-    state = layer.state_dict() | dict(zip(weight_format.names[-len(down) :], map(paddle.to_tensor, down), strict=True))
+    state = layer.state_dict() | dict(
+        zip(Experts.names(weight_format)[-len(down) :], map(paddle.to_tensor, down), strict=True)
+    )
     layer = FusedMoE(config, name, backend, _state={key: value.to(device) for key, value in state.items()})
     for key, value in layer.state_dict().items():
         assert_same_bits(value, state[key])

@@ -5,9 +5,9 @@ import paddle
 import pytest
 
 from paddle_moe import FP8Linear, FusedMoE
+from paddle_moe.backends.finite import check_finite
 from paddle_moe.checks import FLOAT_TYPES
-from paddle_moe.finite import check_finite
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, filled, state_of
 from tests.equipment.moe_cases import ERNIE, array, float_weights, make_layer, tensor, tokens
 
@@ -51,7 +51,9 @@ def test_state_dicts(device, kind):
 
 def test_an_engine_s_scales():
     state = make_layer(ERNIE).state_dict()
-    routed, shared = ([state[prefix + name] for name in FORMATS["fp8"].names] for prefix in ("", "shared_experts."))
+    routed, shared = (
+        [state[prefix + name] for name in Experts.names(FORMATS["fp8"])] for prefix in ("", "shared_experts.")
+    )
     with pytest.raises(ValueError, match="down_proj_weight_scale_inv must be finite"):
         FusedMoE.from_quantized(ERNIE, *routed[:3], spoilt(routed[3], np.nan), shared=shared)
 

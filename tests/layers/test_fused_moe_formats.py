@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, MoEConfig, timing
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from tests.equipment.moe_cases import (
     DEEPSEEK,
     ERNIE,
@@ -133,10 +133,10 @@ def test_swiglu_limit(place, name, backend):
 def test_fp16_tokens_do_not_narrow_the_products(place, backend):
     config = MoEConfig(256, 16, 1, 1)
     fills = [0x77, 0x7E, 1e-4] * 2
-    specs = FORMATS["nvfp4"].specs(1, 256, 16)
+    specs = Experts.specs(FORMATS["nvfp4"], 1, 256, 16).named().values()
     state = {
         key: paddle.full(spec.shape, fill, spec.dtype).to(place)
-        for key, spec, fill in zip(FORMATS["nvfp4"].names, specs, fills, strict=True)
+        for key, spec, fill in zip(Experts.names(FORMATS["nvfp4"]), specs, fills, strict=True)
     }
     layer = FusedMoE(config, "nvfp4", backend, _state=state)
     for count in (1, 70):
@@ -197,7 +197,7 @@ def test_the_tolerances_reject_nvfp4_faults(fault):
     config = dataclasses.replace(QWEN, num_experts=4)
     good, x = shared_layer(config, weight_format="nvfp4"), tokens(config, 8)
     state = {key: value.numpy() for key, value in good.state_dict().items()}
-    codes, scales, multipliers = (state[key] for key in FORMATS["nvfp4"].names[:3])
+    codes, scales, multipliers = (state[key] for key in Experts.names(FORMATS["nvfp4"])[:3])
     changed = {
         "zeros": (codes * 0, scales, multipliers),
         "swapped nibbles": (codes >> 4 | codes << 4, scales, multipliers),
@@ -211,7 +211,7 @@ def test_the_tolerances_reject_nvfp4_faults(fault):
         "gate's scale for up": (codes, scales, multipliers[:, [0, 0]].copy()),
     }[fault]
     bad = FusedMoE(config, "nvfp4")
-    bad.set_state_dict(state | dict(zip(FORMATS["nvfp4"].names[:3], changed, strict=True)))
+    bad.set_state_dict(state | dict(zip(Experts.names(FORMATS["nvfp4"])[:3], changed, strict=True)))
     with pytest.raises(AssertionError), np.errstate(all="ignore"):
         assert_matches(array(bad(x)), array(good(x)))
 

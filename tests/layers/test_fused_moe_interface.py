@@ -8,9 +8,9 @@ import paddle
 import pytest
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, timing
-from paddle_moe.backends import BACKENDS
-from paddle_moe.formats import FORMATS
-from paddle_moe.reference import fp8_weights
+from paddle_moe.backends import calls
+from paddle_moe.dispatch import Backend
+from paddle_moe.formats import FORMATS, Experts, fp8
 from tests.equipment.moe_cases import (
     DEEPSEEK,
     ERNIE,
@@ -26,7 +26,7 @@ from tests.equipment.moe_cases import (
 )
 from tests.equipment.op_checks import assert_same_bits
 
-NAMES = FORMATS["fp8"].names
+NAMES = Experts.names(FORMATS["fp8"])
 
 
 class Model(paddle.nn.Layer):
@@ -94,7 +94,7 @@ def test_bad_calls_are_refused(device):
 
 def test_too_many_tokens_are_refused(monkeypatch):
     monkeypatch.setattr("paddle_moe.layers.fp8_linear.MAX_PAIRS", 4)
-    with pytest.raises(ValueError, match="x has 5 rows, but one call takes at most 4"):
+    with pytest.raises(ValueError, match="x has 5 tokens, but one call takes at most 4"):
         FP8Linear(512, 8)(tokens(QWEN, 5))
     monkeypatch.setattr("paddle_moe.layers.fused_moe.MAX_PAIRS", 16)
     with pytest.raises(ValueError, match="x has 5 tokens, but one call takes at most 4"):
@@ -134,9 +134,9 @@ def test_a_move_that_runs_out_of_memory_leaves_the_layer_as_it_was(monkeypatch):
     layer, x = make_layer(ERNIE, "cpu", weight_format="nvfp4"), tokens(ERNIE, 3)
     expected, state = layer(x), layer.state_dict()
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("paddle_moe.layers.quantized.backend_for", lambda *_: "portable")
+        patch.setattr("paddle_moe.layers.quantized.backend_for", lambda *_: Backend.PORTABLE)
         patch.setattr("paddle_moe.extension.kernels", mock.Mock(side_effect=MemoryError))
-        layer._adopt(state, x.place)
+        layer._fill(state)
     assert layer.backend == "reference"
     assert_same_bits(layer(x), expected)
 
@@ -151,6 +151,12 @@ def test_the_router_sees_unrounded_tokens(device, backend, dtype):
     chosen = np.take_along_axis(scores, ids.numpy(), 1)
     np.testing.assert_allclose(weights.numpy(), chosen / chosen.sum(1, keepdims=True), rtol=2e-5)
     assert_matches(array(layer(x.to(device))), array(layer.experts(x.to(device), ids, weights)))
+
+
+def test_a_buffer_cannot_be_replaced():
+    layer = make_layer(ERNIE)
+    with pytest.raises(AttributeError, match="load it with set_state_dict"):
+        layer.down_proj_weight = paddle.zeros_like(layer.down_proj_weight)
 
 
 def test_a_shared_expert_is_never_dropped():
@@ -211,22 +217,20 @@ def test_to_static(full_graph):
 
 def test_a_static_graph_decodes_every_fp8_code():
     codes = paddle.arange(256).astype("uint8")
-    traced = paddle.jit.to_static(fp8_weights.code_values, full_graph=True, backend=None)
-    np.testing.assert_array_equal(traced(codes), fp8_weights.code_values(codes))
+    traced = paddle.jit.to_static(fp8.code_values, full_graph=True, backend=None)
+    np.testing.assert_array_equal(traced(codes), fp8.code_values(codes))
 
 
 def test_static_graphs_infer_the_kernels_outputs(kernels):
-    layer, weight_format, sm90 = shared_layer(ERNIE), FORMATS["fp8"], BACKENDS["sm90"]
+    layer = make_layer(ERNIE)
+    layer.backend = "sm90"
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         values = {name: paddle.static.data(name, value.shape, value.dtype) for name, value in layer._buffers.items()}
-        router, routed, shared = (
-            [value for name, value in values.items() if name.startswith(prefixes)]
-            for prefixes in ("router_", ("up_", "down_"), "shared_")
-        )
-        x = paddle.static.data("x", [-1, 5, 256], "float16")
-        ids, weights = sm90.route(x, ERNIE, router)
-        outputs = [sm90.forward(x, ERNIE, weight_format, router, routed, extra) for extra in (shared, None)]
-        outputs.append(sm90.experts(x, ids, weights, ERNIE, weight_format, routed))
+        local, x = layer._bind(values), paddle.static.data("x", [-1, 5, 256], "float16")
+        ids, weights = calls.route(x, ERNIE, local.router, Backend.SM90)
+        unshared = dataclasses.replace(local.experts, shared=None)
+        outputs = [calls.forward(x, local.router, loaded) for loaded in (local.experts, unshared)]
+        outputs.append(calls.experts(x, ids, weights, unshared))
         assert [(value.shape, value.dtype) for value in (ids, weights)] == [
             ([-1, 5, 3], paddle.int64),
             ([-1, 5, 3], paddle.float32),

@@ -94,7 +94,7 @@ def test_a_layer_s_gpu_is_the_default_while_it_is_moved_there(gpu, kind, monkeyp
 @pytest.mark.gpu
 def test_a_buffer_on_another_device_is_refused(gpu, monkeypatch):
     layer = filled("FP8Linear", "cpu")
-    monkeypatch.setattr(FP8Linear, "_pack", lambda _, state: state | {"bias": state["bias"].cpu()})
+    monkeypatch.setattr(FP8Linear, "_pack", lambda _, state, backend: state | {"bias": state["bias"].cpu()})
     with pytest.raises(ValueError, match=r"bias is on Place\(cpu\)"):
         layer.to(gpu)
 

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, timing
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, filled, parent_of, state_of
 from tests.equipment.moe_cases import ERNIE, make_layer, tokens
 from tests.equipment.op_checks import assert_same_bits
@@ -113,7 +113,7 @@ def test_a_captured_graph_sees_writes_once_the_state_dict_is_dropped(gpu, kind):
 
 def engine_tensors(device, seed):
     """The routed experts', the router, its bias as a row, and the shared expert's."""
-    state, names = make_layer(ERNIE, seed=seed).state_dict(), FORMATS["fp8"].names
+    state, names = make_layer(ERNIE, seed=seed).state_dict(), Experts.names(FORMATS["fp8"])
     tensors = [*(state[name] for name in names), state["gate.weight"], state["gate.e_score_correction_bias"][None]]
     tensors = [each.clone().to(device) for each in tensors + [state[f"shared_experts.{name}"] for name in names]]
     return [each.view("float8_e4m3fn") if each.dtype == paddle.uint8 else each for each in tensors]

@@ -8,8 +8,8 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, ops
+from paddle_moe.formats import FORMATS
 from paddle_moe.ops import deep_gemm
-from paddle_moe.reference import fp8_weights
 from paddle_moe.reference.quant import RANGE_SWITCH
 from tests.equipment.doc_examples import run_examples
 from tests.equipment.moe_cases import DEEPSEEK, ERNIE, QWEN, array, assert_matches, float_weights, tensor, tokens
@@ -22,7 +22,7 @@ every_model = pytest.mark.parametrize("config", [ERNIE, QWEN, DEEPSEEK], ids=["e
 @functools.cache
 def quantized(config, name):
     weight = float_weights(config)[name]
-    codes, scales = fp8_weights.quantize(weight if weight.ndim == 3 else weight.unsqueeze(0))
+    codes, scales = FORMATS["fp8"].quantize(weight if weight.ndim == 3 else weight.unsqueeze(0)).values()
     return to_numpy(codes.view("float8_e4m3fn")), to_numpy(scales)
 
 

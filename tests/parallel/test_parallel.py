@@ -14,11 +14,11 @@ from safetensors.numpy import save_file
 
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.dispatch import call_kernel
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from paddle_moe.parallel import collectives
-from paddle_moe.parallel.messages import Payload, message_layout
 from paddle_moe.parallel.shard import MODES, Shard
-from paddle_moe.reference import parallel as reference
+from paddle_moe.reference import messages as reference
+from paddle_moe.reference.messages import Payload, message_layout
 from tests.conftest import DEFAULT_DEVICE
 from tests.equipment import ROOT, gloo_worker
 from tests.equipment.moe_cases import array, float_weights, random_routing, tokens
@@ -203,7 +203,7 @@ def test_a_checkpoint_gives_the_same_shard_as_its_weights(tmp_path, parallel, we
     loaded = FusedMoE.from_pretrained.__wrapped__(
         FusedMoE, folder, 0, weight_format, group=groups[1], parallel=parallel
     )
-    for name in FORMATS[weight_format].names:
+    for name in Experts.names(FORMATS[weight_format]):
         assert_same_bits(loaded.state_dict()[name], layers[1].state_dict()[name])
 
 

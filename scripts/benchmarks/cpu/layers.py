@@ -23,7 +23,7 @@ from benchmarks.cpu.work import (
     work,
 )
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, checkpoints, ops
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 
 GRANITE, GRANITE_LAYER, GRANITE_TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, (1, 8, 128, 2048)
 PEER = "transformers"
@@ -45,7 +45,7 @@ def _random_layer(name: str = "fp8", backend: str = "auto") -> FusedMoE:
 
 
 def _expert_bytes(layer: FusedMoE) -> int:
-    return bytes_of([layer.state_dict()[name] for name in FORMATS[layer.weight_format].names])
+    return bytes_of([layer.state_dict()[name] for name in Experts.names(FORMATS[layer.weight_format])])
 
 
 def _forward(layer: FusedMoE, x: paddle.Tensor) -> Work:
@@ -88,7 +88,7 @@ def _linear(tokens: int) -> Work:
 @functools.cache
 def _granite_weights() -> tuple[MoEConfig, list[paddle.Tensor]]:
     stored = checkpoints.open_layer(GRANITE, GRANITE_LAYER)
-    return stored.config, [stored.router(), *stored.routed(FORMATS["bf16"])]
+    return stored.config, [stored.router(), *stored.routed(FORMATS["bf16"]).named().values()]
 
 
 @functools.lru_cache(1)

@@ -28,7 +28,7 @@ from benchmarks.gpu.untuned import (
     with_floor,
 )
 from paddle_moe import FusedMoE, MoEConfig, extension, roofline
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from paddle_moe.timing import COLD_BYTES
 
 MODELS = {
@@ -168,7 +168,7 @@ def sample_results(
     rows = torch.linspace(0, len(x) - 1, min(len(x), SAMPLED_ROWS), device="cuda").long()
     x, ids, weights = x[rows].float(), ids[rows], weights[rows]
     state, name = {key: as_torch(tensor) for key, tensor in layer.state_dict().items()}, layer.weight_format
-    keys, sums = FORMATS[name].names, torch.zeros(2, *x.shape, device="cuda")
+    keys, sums = Experts.names(FORMATS[name]), torch.zeros(2, *x.shape, device="cuda")
     for expert in ids.unique().tolist():
         taken, slots = (ids == expert).nonzero(as_tuple=True)
         sums[:, taken] += weights[taken, slots, None] * apply_expert(

@@ -14,7 +14,7 @@ from benchmarks.gpu import fused_moe
 from benchmarks.gpu.harness import H100, Case, Row, as_torch, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig
 from paddle_moe.backends import backend_for
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Experts
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.shard import Shard
 from paddle_moe.timing import COLD_BYTES
@@ -22,7 +22,7 @@ from paddle_moe.timing import COLD_BYTES
 DEEPSEEK = MoEConfig(7168, 2048, 256, 8, "sigmoid", True, 8, 4, 2.5, 2048)
 HIDDEN, WIDTH = DEEPSEEK.hidden_size, DEEPSEEK.intermediate_size
 CAPACITY = 1024
-NAMES = FORMATS["fp8"].names
+NAMES = Experts.names(FORMATS["fp8"])
 
 
 def _local_layers(experts: int, count: int) -> list[FusedMoE]:

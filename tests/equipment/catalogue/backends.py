@@ -7,7 +7,8 @@ import paddle
 import pytest
 
 from paddle_moe import backends, extension
-from paddle_moe.backends import self_check, sm100
+from paddle_moe.backends import self_check
+from paddle_moe.backends.cuda import SM100_FORMATS
 from tests.equipment.sm100_stand_in import standing_in
 
 ORACLE = paddle.CPUPlace()  # As a device, it is the CPU with the reference for a backend.
@@ -30,7 +31,7 @@ def chosen(backend, device):
             patch.setattr(backends, "choose_backend", lambda _, on, *rest: choose(_wanted(backend, on), on, *rest))
         elif extension.capability(paddle.empty([1], "uint8", device=device)) != 100:
             stack.enter_context(standing_in())
-            self_check._faults.update(dict.fromkeys(sm100.FORMATS))
+            self_check._faults.update(dict.fromkeys(SM100_FORMATS))
         yield
 
 

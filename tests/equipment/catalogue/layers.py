@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig
-from paddle_moe.backends import sm100
+from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.formats import FORMATS
 from tests.equipment.catalogue.backends import FP8_BACKENDS, GPU_BACKENDS, ORACLE
 from tests.equipment.catalogue.calls import BF16, FEW, MANY, SOME, Call, Dice, entry, live_rows
@@ -90,7 +90,7 @@ def _choices(dice, tokens, config):
 
 
 @entry("FusedMoE", weight_format=["fp8"], backend=["reference"])
-@entry("FusedMoE", weight_format=sm100.FORMATS, backend=["sm100"])
+@entry("FusedMoE", weight_format=SM100_FORMATS, backend=["sm100"])
 @entry("FusedMoE", weight_format=FORMATS, backend=GPU_BACKENDS)
 def _forward(dice, weight_format):
     config = _config(dice)

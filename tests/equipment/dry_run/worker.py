@@ -10,8 +10,9 @@ from pathlib import Path
 import paddle
 import pytest
 
-from paddle_moe import FP8Linear, FusedMoE, backends, extension, finite
-from paddle_moe.backends import self_check, sm100
+from paddle_moe import FP8Linear, FusedMoE, backends, extension
+from paddle_moe.backends import finite, self_check
+from paddle_moe.backends.cuda import SM100_FORMATS
 from tests.equipment import dry_run
 from tests.equipment.catalogue import ENTRIES, Dice
 from tests.equipment.catalogue.backends import chosen
@@ -34,7 +35,7 @@ def cpu_passing_for(name):
         patch.setattr(extension, "capability", lambda _: dry_run.GPUS[name].capability)
         patch.setattr(extension, "built_targets", lambda: [name.removeprefix("sm")])
         patch.setattr(backends, "_settled", {})
-        patch.setattr(self_check, "_faults", dict.fromkeys(sm100.FORMATS))  # There is no result to check.
+        patch.setattr(self_check, "_faults", dict.fromkeys(SM100_FORMATS))  # There is no result to check.
         patch.setattr(finite, "_finite_by_kernel", finite._finite)
         for layer in FusedMoE, FP8Linear:
             patch.setattr(layer, "_check_values", lambda *_: None)  # Quantised weights are rubbish here.

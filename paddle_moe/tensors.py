@@ -18,6 +18,26 @@ def length_of(tensor: paddle.Tensor, axis: int) -> int | paddle.Tensor:
     return tensor.shape[axis] if tensor.shape[axis] >= 0 else paddle.shape(tensor)[axis]
 
 
+def round_to(values: paddle.Tensor, dtype: paddle.dtype | str) -> paddle.Tensor:
+    return values.astype(dtype).astype("float32")
+
+
+def exact_rows(x: paddle.Tensor) -> paddle.Tensor:
+    """[..., hidden] as float32 [tokens, hidden], which is what the router sees."""
+    return (x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)).astype("float32")
+
+
+def token_rows(x: paddle.Tensor) -> paddle.Tensor:
+    """The same with 16-bit values, which is what the experts see."""
+    return round_to(exact_rows(x), "bfloat16") if x.dtype == paddle.float32 else exact_rows(x)
+
+
+def shaped_like(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
+    """[tokens, any] with the leading axes of `x`."""
+    leading = [length_of(x, axis) for axis in range(x.ndim - 1)]
+    return rows.reshape([*leading, rows.shape[1]])
+
+
 def indices_along(tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
     return paddle.arange(length_of(tensor, axis), dtype="int64", device=place_of(tensor))
 

@@ -5,9 +5,9 @@ The order of operations is the kernels', so that both give the same bits.
 
 import paddle
 
-from paddle_moe.reference.fp8 import FP8_MAX, to_fp8
-from paddle_moe.reference.fp8_weights import code_values
-from paddle_moe.reference.tensors import look_up
+from paddle_moe.formats.base import Encoding, Stack, TensorSpec, WeightFormat
+from paddle_moe.formats.fp8 import FP8_MAX, code_values, to_fp8
+from paddle_moe.tensors import look_up
 
 BLOCK = 16
 FP4_MAX = 6.0
@@ -33,7 +33,7 @@ def _round_magnitudes(magnitudes: paddle.Tensor) -> paddle.Tensor:
     return (magnitudes + steps) - steps
 
 
-def _plain_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
+def _amax_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
     amax = magnitudes.max(axis=2, keepdim=True)
     return to_fp8(global_scale * (amax / paddle.full_like(amax, FP4_MAX)))
 
@@ -42,7 +42,7 @@ def _levels(magnitudes: paddle.Tensor, scales: paddle.Tensor, global_scale: padd
     return _round_magnitudes(magnitudes * paddle.where(scales > 0, global_scale / scales, paddle.zeros_like(scales)))
 
 
-def _pack(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
+def _codes(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
     negative = (blocks + blocks.reciprocal() < 0).astype("float32")  # -0 too
     codes = (paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels * 0.5 + 4) + 8 * negative).flatten(1)
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).astype("uint8")
@@ -51,8 +51,8 @@ def _pack(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
 def quantize_rows(rows: paddle.Tensor, global_scale: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """uint8 codes [rows, width / 2] and e4m3 scales [rows, width / 16]. `global_scale` is [1] or [rows]."""
     blocks, global_scale = _blocks(rows), global_scale.reshape([-1, 1, 1])
-    scales = _plain_scales(blocks.abs(), global_scale).astype("float32")
-    return _pack(_levels(blocks.abs(), scales, global_scale), blocks), to_fp8(scales.squeeze(2))
+    scales = _amax_scales(blocks.abs(), global_scale).astype("float32")
+    return _codes(_levels(blocks.abs(), scales, global_scale), blocks), to_fp8(scales.squeeze(2))
 
 
 def dequantize_rows(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
@@ -70,16 +70,16 @@ def product(rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) ->
 def round_rows(rows: paddle.Tensor, multiplier: paddle.Tensor) -> paddle.Tensor:
     """Float32 rows after a trip through NVFP4 with the global scale 1 / `multiplier`."""
     blocks, multiplier = _blocks(rows), multiplier.clip(min=LEAST_MULTIPLIER)
-    scales = _plain_scales(blocks.abs(), multiplier.reciprocal()).astype("float32")
+    scales = _amax_scales(blocks.abs(), multiplier.reciprocal()).astype("float32")
     return (blocks.sign() * _levels(blocks.abs(), scales, multiplier.reciprocal()) * scales * multiplier).flatten(1)
 
 
 def _search_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
     """The code of the scale that leaves each block the least squared error; the first tried wins a tie."""
-    plain = _plain_scales(magnitudes, global_scale).view("uint8").astype("int32")
-    targets, best, least = magnitudes * global_scale, plain, None
+    first_try = _amax_scales(magnitudes, global_scale).view("uint8").astype("int32")
+    targets, best, least = magnitudes * global_scale, first_try, None
     for step in _SEARCH_STEPS:
-        codes = (plain + step).clip(0, _LARGEST_SCALE_CODE)
+        codes = (first_try + step).clip(0, _LARGEST_SCALE_CODE)
         scales = code_values(codes.astype("uint8"))
         errors = (_levels(magnitudes, scales, global_scale) * scales - targets).square()
         first, *others = paddle.unbind(errors.transpose([2, 0, 1]))
@@ -90,10 +90,22 @@ def _search_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> pa
     return best.astype("uint8")
 
 
-def quantize_weights(weights: paddle.Tensor) -> list[paddle.Tensor]:
-    """The codes, the block scales (both uint8) and the multiplier 1 / g of each of [matrices, rows, depth]."""
-    parts = []
-    for matrix in weights:  # One at a time, to bound the float32 copies.
+class Nvfp4(WeightFormat):
+    """As in ModelOpt's checkpoints, a value is e2m1(weight) * e4m3(weight_scale) * weight_scale_2.
+
+    The even code is a byte's low half, and block scales are not swizzled. `weight_scale_2` is amax / 2688, the
+    reciprocal of compressed-tensors' `weight_global_scale`. Activations are bf16.
+    """
+
+    name = "nvfp4"
+    encoding = Encoding.NVFP4
+    packed = ("weight", "weight_scale")
+
+    def specs(self, rows: int, depth: int) -> dict[str, TensorSpec]:
+        codes, scales = (TensorSpec([rows, depth // size], paddle.uint8) for size in (2, BLOCK))
+        return {"weight": codes, "weight_scale": scales, "weight_scale_2": TensorSpec([1], paddle.float32)}
+
+    def _quantize(self, matrix: paddle.Tensor) -> list[paddle.Tensor]:
         blocks = _blocks(matrix)
         magnitudes = blocks.abs()
         amax = magnitudes.max().reshape([1])
@@ -102,6 +114,26 @@ def quantize_weights(weights: paddle.Tensor) -> list[paddle.Tensor]:
         rows = max(1, _SEARCH_SLAB // matrix.shape[1])
         slabs = (magnitudes[start : start + rows] for start in range(0, matrix.shape[0], rows))
         scales = paddle.concat([_search_scales(slab, limit / amax) for slab in slabs])
-        codes = _pack(_levels(magnitudes, code_values(scales), limit / amax), blocks)
-        parts.append((codes.unsqueeze(0), scales.squeeze(2).unsqueeze(0), amax / limit))
-    return [paddle.concat(part) for part in zip(*parts, strict=True)]
+        return [_codes(_levels(magnitudes, code_values(scales), limit / amax), blocks), scales, amax / limit]
+
+    def dequantize(self, stack: Stack) -> paddle.Tensor:
+        values = dequantize_rows(stack["weight"].flatten(0, 1), code_values(stack["weight_scale"].flatten(0, 1)))
+        return values.reshape([*stack["weight"].shape[:2], -1]) * stack["weight_scale_2"].unsqueeze(2)
+
+    def check_values(self, name: str, tensor: paddle.Tensor) -> None:
+        if name.endswith("weight_scale") and ((tensor.cpu().numpy() & 0x7F) == 0x7F).any():
+            raise ValueError(f"{name} must be finite, not NaN")
+
+
+class Nvfp4W4a4(Nvfp4):
+    """`nvfp4` whose activations are rounded to NVFP4 too.
+
+    Beside its experts a layer holds `activation_scales`, float32 [2]: amax / 2688 (ModelOpt's `input_scale`) of the
+    tokens and of the SwiGLU's output. They serve all experts, the shared one too, so each is the largest of theirs.
+    """
+
+    name = "nvfp4_w4a4"
+    input_encoding = Encoding.NVFP4
+
+    def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
+        return round_rows(rows, scale)

@@ -1,0 +1,72 @@
+"""What the layers ask of any backend. Tokens are [..., hidden], and all arguments have been checked."""
+
+import functools
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_moe.backends import cpu, cuda
+from paddle_moe.config import MoEConfig
+from paddle_moe.dispatch import CUDA_BACKENDS, Backend, run
+from paddle_moe.formats import Experts, Stack, WeightFormat
+from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.reference import moe
+from paddle_moe.reference.linear import linear as reference_linear
+from paddle_moe.reference.moe import LoadedExperts
+from paddle_moe.router import Router
+
+
+def pack(experts: Experts, config: MoEConfig, weight_format: WeightFormat, backend: Backend) -> Experts:
+    """Routed experts, or the shared one that runs with those of `config`, as `backend` reads them."""
+    if backend not in CUDA_BACKENDS:
+        return experts.map(paddle.Tensor.contiguous)
+    # The kernels cut a shared expert into slices as wide as a routed one, in whole blocks.
+    slice_width = config.intermediate_size + -config.intermediate_size % BLOCK
+    width, hidden = experts.gate_up["weight"].shape[1] // 2, config.hidden_size
+    width += -width % slice_width
+    return Experts(
+        cuda.pack(experts.gate_up, weight_format, backend, True, 2 * width, hidden),
+        cuda.pack(experts.down, weight_format, backend, False, hidden, width),
+    )
+
+
+def unpack(experts: Experts, specs: Experts, weight_format: WeightFormat, backend: Backend) -> Experts:
+    if backend not in CUDA_BACKENDS:
+        return experts
+    return Experts(
+        cuda.unpack(experts.gate_up, weight_format, backend, True, specs.gate_up),
+        cuda.unpack(experts.down, weight_format, backend, False, specs.down),
+    )
+
+
+def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
+    return run(cuda.route, moe.route, x, config, router, backend, backend=backend, cpu=cpu.route)
+
+
+def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
+    return run(cuda.experts, moe.experts, x, ids, weights, loaded, backend=loaded.backend, cpu=cpu.experts)
+
+
+def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts) -> paddle.Tensor:
+    return run(cuda.forward, moe.forward, x, router, loaded, backend=loaded.backend, cpu=cpu.forward)
+
+
+def quantized_experts(inputs: Sequence[paddle.Tensor], loaded: LoadedExperts, expected_rows: int) -> paddle.Tensor:
+    """bf16 [tokens, hidden] for FP8 codes that fill whole blocks, their scales, ids and weights.
+
+    An expert gets about `expected_rows` tokens.
+    """
+    steps = functools.partial(cuda.on_fp8_rows, "quantized_experts"), moe.quantized_experts
+    return run(*steps, *inputs, loaded, expected_rows, backend=loaded.backend, cpu=cpu.quantized_experts)
+
+
+def masked_experts(inputs: Sequence[paddle.Tensor], loaded: LoadedExperts, expected_rows: int) -> paddle.Tensor:
+    """Unweighted bf16 rows for FP8 codes [experts, capacity, hidden], their scales, and each expert's count."""
+    steps = functools.partial(cuda.on_fp8_rows, "masked_experts"), moe.masked_experts
+    return run(*steps, *inputs, loaded, expected_rows, backend=loaded.backend, cpu=cpu.masked_experts)
+
+
+def linear(
+    x: paddle.Tensor, weight_format: WeightFormat, matrix: Stack, bias: paddle.Tensor | None, backend: Backend
+) -> paddle.Tensor:
+    return run(cuda.linear, reference_linear, x, weight_format, matrix, bias, backend, backend=backend, cpu=cpu.linear)

@@ -1,0 +1,94 @@
+"""The layers' calls into the extension. Running a layer makes one."""
+
+import math
+from typing import Any
+
+import paddle
+
+from paddle_moe import extension
+from paddle_moe.checks import check_choice
+from paddle_moe.config import MoEConfig
+from paddle_moe.dispatch import CUDA_BACKENDS, Backend, call_kernel
+from paddle_moe.formats import Encoding, Experts, Stack, TensorSpec, WeightFormat
+from paddle_moe.reference.moe import LoadedExperts
+from paddle_moe.router import Router
+
+# They take the other kernels' calls, and weights in the layouts of docs/blackwell.md.
+SM100_FORMATS = ("fp8", "fp8_ue8m0", "nvfp4_w4a4")
+
+
+def pack(stack: Stack, weight_format: WeightFormat, backend: Backend, gated: bool, rows: int, depth: int) -> Stack:
+    """Matrices as `backend` reads them, padded to at least `rows` by `depth`. `gated` ones hold gate and then up."""
+    if backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0:
+        return stack | {"weight_scale_inv": extension.kernels().with_swizzled_scales(stack["weight_scale_inv"])}
+    if not (plain := [stack[name] for name in weight_format.packed]):
+        return stack
+    if backend is Backend.SM100:
+        packed = extension.kernels().pack_nvfp4(*plain, 1 + gated)
+    else:
+        packed = extension.kernels().pack_weights(plain, weight_format.encoding, gated, rows, depth)
+    return {"weight": packed} | {name: stack[name] for name in stack if name not in weight_format.packed}
+
+
+def unpack(
+    stack: Stack, weight_format: WeightFormat, backend: Backend, gated: bool, specs: dict[str, TensorSpec]
+) -> Stack:
+    """The plain stack that has `specs`."""
+    if backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0:
+        shape = specs["weight_scale_inv"].shape
+        return stack | {"weight_scale_inv": stack["weight_scale_inv"][: math.prod(shape)].reshape(shape)}
+    plain = {name: paddle.empty(*specs[name], device=stack["weight"].place) for name in weight_format.packed}
+    if plain and backend is Backend.SM100:
+        extension.kernels().unpack_nvfp4(stack["weight"], *plain.values())
+    elif plain:
+        extension.kernels().unpack_weights(stack["weight"], list(plain.values()), weight_format.encoding, gated)
+    return {name: (stack | plain)[name] for name in specs}
+
+
+def _rule(config: MoEConfig) -> tuple[int, bool, bool, int, int, float]:
+    sigmoid, factor = config.scoring == "sigmoid", float(config.routed_scaling_factor)
+    return config.top_k, sigmoid, config.renormalize, config.num_groups, config.top_groups, factor
+
+
+def _tensors(loaded: LoadedExperts, experts: Experts | None) -> list[paddle.Tensor | None]:
+    """Gate and up's codes and scales, and then down's, with None for each that is absent."""
+    stacks = experts or ({}, {})
+    return [tensor for stack in stacks for tensor in [*loaded.weight_format.ordered(stack), None, None][:2]]
+
+
+def _options(loaded: LoadedExperts, *widths: int) -> tuple[Any, ...]:
+    return int(loaded.weight_format.encoding), *widths, loaded.config.activation.limit, CUDA_BACKENDS[loaded.backend]
+
+
+def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
+    return call_kernel("moe_route", x, *router, *_rule(config), backend is not Backend.SM90)
+
+
+def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
+    if not (fixed := loaded.kernel_arguments.get("moe_experts")):
+        options = _options(loaded, loaded.config.intermediate_size)
+        tensors = *_tensors(loaded, loaded.routed), loaded.activation_scales
+        fixed = loaded.kernel_arguments["moe_experts"] = *tensors, *options
+    return call_kernel("moe_experts", x, ids, weights, *fixed)
+
+
+def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts) -> paddle.Tensor:
+    if not (fixed := loaded.kernel_arguments.get("moe_forward")):
+        options = _options(loaded, loaded.config.intermediate_size, loaded.config.shared_intermediate_size)
+        tensors = *_tensors(loaded, loaded.routed), *_tensors(loaded, loaded.shared), loaded.activation_scales
+        fixed = loaded.kernel_arguments["moe_forward"] = *tensors, *_rule(loaded.config), *options
+    return call_kernel("moe_forward", x, *router, *fixed)
+
+
+def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
+    """`quantized_experts` or `masked_experts`, with their references' arguments."""
+    *inputs, loaded, expected_rows = args
+    *options, backend = _options(loaded)
+    return call_kernel(name, *inputs, _tensors(loaded, loaded.routed), *options, expected_rows, backend)
+
+
+def linear(
+    x: paddle.Tensor, weight_format: WeightFormat, matrix: Stack, bias: paddle.Tensor | None, backend: Backend
+) -> paddle.Tensor:
+    check_choice("weight_format", weight_format.name, ("fp8",))
+    return call_kernel("fp8_linear", x, matrix["weight"], matrix["weight_scale_inv"], bias, CUDA_BACKENDS[backend])
