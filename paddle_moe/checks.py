@@ -1,8 +1,10 @@
 """Argument checks. Each refusal names the argument, the value given and what is accepted."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Collection, Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import paddle
@@ -110,6 +112,13 @@ def check_int(name: str, value: int, least: int, most: int | None = None, multip
         raise ValueError(f"{name} must be {accepted}, not {value}")
     if value % multiple_of:
         raise ValueError(f"{name} must be a multiple of {multiple_of}, not {value}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
 
 
 def check_choice(name: str, value: object, accepted: Collection[object]) -> None:

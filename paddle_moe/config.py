@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
 from paddle_moe.activation import Activation
-from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_choice, check_int
+from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_positive
 
 WIDTH_MULTIPLE = 16
 MAX_WIDTH = 65536
@@ -55,17 +54,10 @@ class MoEConfig:
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         if not isinstance(self.renormalize, bool):
             raise TypeError(f"renormalize must be True or False, not {self.renormalize!r}")
-        _check_positive("routed_scaling_factor", self.routed_scaling_factor)
+        check_positive("routed_scaling_factor", self.routed_scaling_factor)
         if self.swiglu_limit is not None:
-            _check_positive("swiglu_limit", self.swiglu_limit)
+            check_positive("swiglu_limit", self.swiglu_limit)
 
     @property
     def activation(self) -> Activation:
         return Activation(limit=float(self.swiglu_limit or math.inf))
-
-
-def _check_positive(name: str, value: float) -> None:
-    if not isinstance(value, Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")

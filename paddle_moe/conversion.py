@@ -16,7 +16,9 @@ from paddle_moe.layers.state import State
 class FusedMoEWithLogits(FusedMoE):
     """Like Qwen3's block, returns the router's float32 logits [tokens, experts] after the output."""
 
-    def forward(self, x: paddle.Tensor, capacity: int | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def forward(  # type: ignore[override]
+        self, x: paddle.Tensor, capacity: int | None = None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
         y = super().forward(x, capacity)
         with places.as_default(places.place_of(x)):
             tokens = x.reshape([-1, self.config.hidden_size]).astype("float32")

@@ -17,6 +17,17 @@ def place_of(tensor: paddle.Tensor) -> Place:
     return tensor.place if isinstance(tensor, paddle.Tensor) else default_place()
 
 
+def named(place: Place) -> Place:
+    """The kind of place that Paddle's functions take. Some refuse a tensor's own kind, and others forget it."""
+    return paddle.device._convert_to_place(str(place)[len("Place(") : -1])
+
+
+def synchronize(place: Place) -> None:
+    """Wait for the device."""
+    if not isinstance(place := named(place), paddle.CPUPlace):
+        paddle.device.synchronize(place)
+
+
 def as_default(place: Place) -> AbstractContextManager[None]:
     """Makes `place` the default device for a while.
 
@@ -27,8 +38,7 @@ def as_default(place: Place) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
     if "pinned" in name:
         raise ValueError(f'Tensors must be on a device, not in pinned memory ({name}): use .cpu() or .to("gpu").')
-    # By name, since Paddle forgets a default that is a tensor's own kind of place.
-    return framework._dygraph_place_guard(paddle.device._convert_to_place(name[len("Place(") : -1]))
+    return framework._dygraph_place_guard(named(place))
 
 
 def eagerly() -> AbstractContextManager[None]:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_moe import copies
+
 TERMS = 3
 
 
@@ -15,6 +17,9 @@ class Router(NamedTuple):
 
 def split_terms(weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The terms of a float [experts, hidden] matrix, and how many of them are needed."""
+    if weight.dtype == paddle.bfloat16:  # with no arithmetic, and no wait for the device
+        zeros = paddle.zeros_like(weight)
+        return copies.stack([weight, zeros, zeros]), paddle.full([1], 1, "int32", device=weight.place)
     rest, terms, used = weight.astype("float32"), [], 1
     for _ in range(TERMS):
         terms.append(rest.astype("bfloat16").astype("float32"))

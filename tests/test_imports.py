@@ -7,8 +7,8 @@ import pytest
 from tests.equipment import ROOT
 
 ORDER = [
-    *("version", "requirements", "places", "checks", "tensors", "activation", "config", "router", "extension"),
-    *("build", "timing", "roofline", "dispatch", "formats", "reference", "backends", "ops", "checkpoints"),
+    *("version", "requirements", "places", "checks", "tensors", "activation", "config", "extension", "copies"),
+    *("router", "build", "timing", "roofline", "dispatch", "formats", "reference", "backends", "ops", "checkpoints"),
     *("parallel", "layers", "conversion", "models", "integrations", "__init__", "commands", "cli", "__main__"),
 ]
 PACKAGE = ROOT / "paddle_moe"

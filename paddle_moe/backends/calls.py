@@ -8,9 +8,11 @@ import paddle
 from paddle_moe.backends import cpu, cuda
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend, run
-from paddle_moe.formats import Experts, Stack, WeightFormat
+from paddle_moe.formats import Experts, Stack, TensorSpec, WeightFormat
 from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.reference import moe
+from paddle_moe.reference.decoder import NO_FUSION, Fusion
+from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router
@@ -39,6 +41,23 @@ def unpack(experts: Experts, specs: Experts, weight_format: WeightFormat, backen
     )
 
 
+def pack_matrix(tensors: Stack, weight_format: WeightFormat, backend: Backend, rows: int, depth: int) -> Stack:
+    """One matrix, laid out like an expert's down matrix. Tensors that need no packing come back themselves."""
+    if backend not in CUDA_BACKENDS:
+        return tensors
+    stack = {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+    packed = cuda.pack(stack, weight_format, backend, False, rows, depth)
+    return {name: tensors[name] if tensor is stack[name] else tensor for name, tensor in packed.items()}
+
+
+def unpack_matrix(tensors: Stack, specs: dict[str, TensorSpec], weight_format: WeightFormat, backend: Backend) -> Stack:
+    if backend not in CUDA_BACKENDS:
+        return tensors
+    stacked = {name: spec._replace(shape=[1, *spec.shape]) for name, spec in specs.items()}
+    plain = cuda.unpack(tensors, weight_format, backend, False, stacked)
+    return {name: plain[name].reshape(spec.shape) for name, spec in specs.items()}
+
+
 def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
     return run(cuda.route, moe.route, x, config, router, backend, backend=backend, cpu=cpu.route)
 
@@ -47,8 +66,8 @@ def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded
     return run(cuda.experts, moe.experts, x, ids, weights, loaded, backend=loaded.backend, cpu=cpu.experts)
 
 
-def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts) -> paddle.Tensor:
-    return run(cuda.forward, moe.forward, x, router, loaded, backend=loaded.backend, cpu=cpu.forward)
+def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fusion = NO_FUSION) -> paddle.Tensor:
+    return run(cuda.forward, moe.forward, x, router, loaded, fusion, backend=loaded.backend, cpu=cpu.forward)
 
 
 def quantized_experts(inputs: Sequence[paddle.Tensor], loaded: LoadedExperts, expected_rows: int) -> paddle.Tensor:
@@ -66,7 +85,5 @@ def masked_experts(inputs: Sequence[paddle.Tensor], loaded: LoadedExperts, expec
     return run(*steps, *inputs, loaded, expected_rows, backend=loaded.backend, cpu=cpu.masked_experts)
 
 
-def linear(
-    x: paddle.Tensor, weight_format: WeightFormat, matrix: Stack, bias: paddle.Tensor | None, backend: Backend
-) -> paddle.Tensor:
-    return run(cuda.linear, reference_linear, x, weight_format, matrix, bias, backend, backend=backend, cpu=cpu.linear)
+def linear(x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion = NO_FUSION) -> paddle.Tensor:
+    return run(cuda.linear, reference_linear, x, matrix, fusion, backend=matrix.backend, cpu=cpu.linear)

@@ -9,8 +9,9 @@ from types import ModuleType
 
 import paddle
 
-from paddle_moe.formats import Encoding, Experts, Stack, WeightFormat
+from paddle_moe.formats import Encoding, Experts
 from paddle_moe.reference import gemm, moe, sorted_rows
+from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.router import Router
 
@@ -82,8 +83,8 @@ def _sums(
     return total
 
 
-def _linear_product(tokens: paddle.Tensor, weight_format: WeightFormat, matrix: Stack) -> paddle.Tensor:
-    return _multiply(tokens, weight_format.encoding, weight_format.ordered(matrix), exact=False)
+def _linear_product(tokens: paddle.Tensor, matrix: LoadedMatrix) -> paddle.Tensor:
+    return _multiply(tokens, matrix.weight_format.encoding, matrix.tensors, exact=False)
 
 
 def _exact_product(

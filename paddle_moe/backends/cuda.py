@@ -6,10 +6,11 @@ from typing import Any
 import paddle
 
 from paddle_moe import extension
-from paddle_moe.checks import check_choice
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend, call_kernel
 from paddle_moe.formats import Encoding, Experts, Stack, TensorSpec, WeightFormat
+from paddle_moe.reference.decoder import NO_FUSION, Fusion
+from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router
 
@@ -72,7 +73,9 @@ def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded
     return call_kernel("moe_experts", x, ids, weights, *fixed)
 
 
-def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts) -> paddle.Tensor:
+def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fusion) -> paddle.Tensor:
+    if fusion is not NO_FUSION:
+        raise NotImplementedError("The GPU kernels of FusedMoE take no norm, residual, scale, live_rows or prefetch.")
     if not (fixed := loaded.kernel_arguments.get("moe_forward")):
         options = _options(loaded, loaded.config.intermediate_size, loaded.config.shared_intermediate_size)
         tensors = *_tensors(loaded, loaded.routed), *_tensors(loaded, loaded.shared), loaded.activation_scales
@@ -87,8 +90,7 @@ def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
     return call_kernel(name, *inputs, _tensors(loaded, loaded.routed), *options, expected_rows, backend)
 
 
-def linear(
-    x: paddle.Tensor, weight_format: WeightFormat, matrix: Stack, bias: paddle.Tensor | None, backend: Backend
-) -> paddle.Tensor:
-    check_choice("weight_format", weight_format.name, ("fp8",))
-    return call_kernel("fp8_linear", x, matrix["weight"], matrix["weight_scale_inv"], bias, CUDA_BACKENDS[backend])
+def linear(x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion) -> paddle.Tensor:
+    tensors = x, matrix.tensors, matrix.bias, fusion.norm_weight, fusion.residual, list(fusion.prefetch)
+    options = int(matrix.weight_format.encoding), matrix.out_features, fusion.eps, fusion.scale, fusion.float32_out
+    return call_kernel("linear", *tensors, *options, CUDA_BACKENDS[matrix.backend])

@@ -14,6 +14,7 @@ from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import Backend, call_kernel, call_reference
 from paddle_moe.formats import FORMATS, Experts
+from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router, split_terms
 
@@ -74,8 +75,8 @@ def _layer(draw: _Draw, name: str) -> Problem:
 
 def _float32_product(draw: _Draw) -> Problem:
     x, kind = draw.floats(201, 400, block_rows=1), FORMATS["fp8"]
-    matrix = {name: tensor[0] for name, tensor in kind.quantize(draw.floats(1, 264, 400)).items()}
-    return Problem(lambda backend: calls.linear(x, kind, matrix, None, backend))
+    tensors = [tensor[0] for tensor in kind.ordered(kind.quantize(draw.floats(1, 264, 400)))]
+    return Problem(lambda backend: calls.linear(x, LoadedMatrix(kind, backend, tensors, None, 264)))
 
 
 def _fp4_product(draw: _Draw, fp16: bool) -> Problem:

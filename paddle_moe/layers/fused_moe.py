@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import untraced, without_backward
 from paddle_moe.formats import format_named
 from paddle_moe.layers import moe_sources
+from paddle_moe.layers.fusion import fused_call, fusion_of
 from paddle_moe.layers.moe_weights import MoeWeights
+from paddle_moe.layers.rms_norm import RMSNorm
 from paddle_moe.layers.state import State
 from paddle_moe.layers.watch import Watch
 from paddle_moe.parallel import deepep, modes
@@ -154,13 +157,26 @@ class FusedMoE(MoeWeights):
         state = moe_sources.from_checkpoint(shard, format_named(weight_format), stored)
         return cls(stored.config, weight_format, backend, _state=state, _shard=shard)
 
-    def forward(self, x: paddle.Tensor, capacity: int | None = None) -> paddle.Tensor:
-        """The layer's output for `x` [..., hidden] in bf16, fp16 or float32, with the same shape and dtype.
+    def forward(
+        self,
+        x: paddle.Tensor,
+        capacity: int | None = None,
+        *,
+        norm: RMSNorm | None = None,
+        residual: paddle.Tensor | None = None,
+        scale: float = 1.0,
+        live_rows: paddle.Tensor | None = None,
+        prefetch: paddle.nn.Layer | None = None,
+    ) -> paddle.Tensor:
+        """`residual + scale * moe(norm(x))` for `x` [..., hidden] in bf16, fp16 or float32, in its shape and dtype.
 
-        Under expert parallelism, `capacity` bounds every rank's tokens, so that the host need not wait for counts.
-        All ranks pass the same value.
+        Args:
+            capacity: Under expert parallelism it bounds every rank's tokens, so that the host need not wait for
+                counts. All ranks pass the same value.
+            live_rows: Int32 [1] on the device. Later rows are padding, whose outputs are unspecified.
+            prefetch: A layer that runs soon, whose weights a GPU fetches meanwhile. It never changes a result.
         """
-        return _forward(self, x, capacity)
+        return _forward(self, x, capacity, norm, residual, scale, live_rows, prefetch)
 
     def route(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The chosen experts (int64) and their weights (float32), each [..., top_k] and best first.
@@ -202,18 +218,32 @@ class FusedMoE(MoeWeights):
     def extra_repr(self) -> str:
         return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
 
+    def _first_weights(self) -> list[paddle.Tensor]:
+        """Which experts will be read is not known yet. Most routers need only their first term."""
+        return [] if (router := self._bound.router) is None else [router.terms[0]]
+
     def _settings(self) -> dict[str, Any]:
         return modes.settings(self._operands())
 
 
 @untraced
-def _forward(layer: FusedMoE, x: paddle.Tensor, capacity: int | None) -> paddle.Tensor:
+def _forward(
+    layer: FusedMoE,
+    x: paddle.Tensor,
+    capacity: Any,
+    norm: Any,
+    residual: Any,
+    scale: Any,
+    live_rows: Any,
+    prefetch: Any,
+) -> paddle.Tensor:
     layer._count_rows(x, layer.config.hidden_size, MAX_PAIRS // layer._slots)
     if (local := layer._operands(x)).router is None:
         raise ValueError(_NO_ROUTER)
+    fusion = fusion_of(x, layer.config.hidden_size, norm, residual, scale, prefetch, live_rows=live_rows)
     if local.shard.parallel or capacity is not None:
-        return without_backward(modes.forward, x, local.router, local, capacity)
-    return calls.forward(x, local.router, local.experts)
+        return fused_call(functools.partial(without_backward, modes.forward), x, fusion, local.router, local, capacity)
+    return fused_call(calls.forward, x, fusion, local.router, local.experts)
 
 
 @untraced

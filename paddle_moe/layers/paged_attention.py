@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 from paddle.jit.marker import unified
 
-from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
+from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_positive, check_tensor
 from paddle_moe.ops import attention_core as core
 
 ROPE_STYLES = ("interleaved", "neox", None)
@@ -16,7 +16,7 @@ class PagedAttention(paddle.nn.Layer):
     `rope_style` pairs values (2i, 2i + 1) ("interleaved") or (i, i + rotary_dim / 2) ("neox") among the first
     `rotary_dim` of a head; None rotates nothing. `layout` says whether a cache is [blocks, block_size, kv_heads,
     head_dim] ("NHD") or [blocks, kv_heads, block_size, head_dim] ("HND"). With `sliding_window`, a token sees that
-    many tokens, itself included.
+    many tokens, itself included. With `qk_norm_eps`, each head of q and of k goes through RMSNorm before it rotates.
     """
 
     def __init__(
@@ -30,6 +30,7 @@ class PagedAttention(paddle.nn.Layer):
         layout: str = "NHD",
         softmax_scale: float | None = None,
         sliding_window: int | None = None,
+        qk_norm_eps: float | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()
@@ -43,6 +44,9 @@ class PagedAttention(paddle.nn.Layer):
             check_int("rotary_dim", rotary_dim, 16, head_dim, multiple_of=16)
         if sliding_window is not None:
             check_int("sliding_window", sliding_window, 1, core.LONGEST)
+        if qk_norm_eps is not None:
+            check_positive("qk_norm_eps", qk_norm_eps)
+        self.qk_norm_eps = qk_norm_eps
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.rope_style, self.rotary_dim = rope_style, rotary_dim or head_dim
         self.softmax_scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
@@ -61,13 +65,16 @@ class PagedAttention(paddle.nn.Layer):
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         max_seqlen_q: int | None = None,
+        q_norm_weight: Tensor | None = None,
+        k_norm_weight: Tensor | None = None,
     ) -> Tensor:
         """Write this step's keys and values to the caches, and return the attention [tokens, heads * head_dim].
 
         Slot b already holds `seq_lens_decoder`[b] tokens, in the blocks that `block_tables`[b] lists. Its new ones are
         rows `cu_seqlens_q`[b] to `cu_seqlens_q`[b + 1] of `qkv` [tokens, (heads + 2 kv_heads) * head_dim].
         `rotary_embs` is [2, 1, positions, 1, rotary_dim / 2]: cosines, then sines. `max_seqlen_q` promises that no
-        slot has more new tokens, which lets a decoding step skip the prefill kernel.
+        slot has more new tokens, which lets a decoding step skip the prefill kernel. The norms' weights are
+        float32 [head_dim].
         """
         heads = (self.num_heads, self.num_kv_heads, self.head_dim)
         check_tensor("qkv", qkv, HALF_TYPES, ["tokens", (self.num_heads + 2 * self.num_kv_heads) * self.head_dim])
@@ -82,6 +89,11 @@ class PagedAttention(paddle.nn.Layer):
             raise ValueError("rotary_embs was given to a layer whose rope_style is None")
         if max_seqlen_q is not None:
             check_int("max_seqlen_q", max_seqlen_q, 1, core.LONGEST)
+        for name, weight in ("q_norm_weight", q_norm_weight), ("k_norm_weight", k_norm_weight):
+            if (weight is None) != (self.qk_norm_eps is None):
+                raise ValueError(f"{name} must be given to a layer that has a qk_norm_eps, and only then")
+            if weight is not None:
+                check_tensor(name, weight, (paddle.float32,), [self.head_dim], qkv)
 
         q = core.rope_and_cache(
             *((qkv, None, None), cache, seq_lens_decoder, heads, self.backend),
@@ -89,6 +101,7 @@ class PagedAttention(paddle.nn.Layer):
             rotary_dim=self.rotary_dim,
             neox=self.rope_style == "neox",
             query_offsets=cu_seqlens_q,
+            qk_norm=(q_norm_weight, k_norm_weight, float(self.qk_norm_eps or 0)),
         )[0]
         out, _ = core.attend(
             *(q, cache, self.softmax_scale, ((self.sliding_window or 0) - 1, 0), self.backend),

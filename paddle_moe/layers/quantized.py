@@ -75,6 +75,7 @@ class QuantizedLayer(paddle.nn.Layer):
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
         self._bound = self._bind(self._buffers)
+        places.synchronize(probe.place)  # Kernels read their weights before they wait for earlier ones.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_buffers", ()):
@@ -136,6 +137,7 @@ class QuantizedLayer(paddle.nn.Layer):
             for watch in self._watches[:]:
                 overwrite(watch.tensor, checked[watch.name])
                 watch.reset()
+            places.synchronize(place)
 
     def _on_drop(self, watch: Watch) -> None:
         if watch.is_changed():

@@ -7,8 +7,10 @@ from paddle_moe.ops.attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from paddle_moe.ops.decoder import embedding, rms_norm, swiglu
 from paddle_moe.ops.int8 import fused_expert_moe, moe_expert_dispatch, moe_expert_ffn, moe_expert_reduce
 from paddle_moe.ops.int8_layouts import plain_int8_weight
+from paddle_moe.ops.logits import apply_penalties, token_logprobs
 from paddle_moe.ops.nvfp4 import (
     cutlass_fp4_group_mm,
     cutlass_moe_fp4,
@@ -36,10 +38,12 @@ from paddle_moe.ops.sampling import (
 )
 
 __all__ = [
+    "apply_penalties",
     "cache_kv_with_rope",
     "count_tokens_per_expert_func",
     "cutlass_fp4_group_mm",
     "cutlass_moe_fp4",
+    "embedding",
     "ep_moe_expert_combine",
     "ep_moe_expert_dispatch_fp8",
     "flash_attention",
@@ -63,10 +67,13 @@ __all__ = [
     "plain_int8_weight",
     "prepare_moe_input",
     "rejection_top_p_sampling",
+    "rms_norm",
     "sample_from_logits",
     "scaled_fp4_experts_quant",
     "scaled_fp4_quant",
     "shuffle_rows",
+    "swiglu",
+    "token_logprobs",
     "top_k_renorm_probs",
     "top_k_top_p_sampling",
 ]

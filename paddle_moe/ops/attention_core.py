@@ -150,16 +150,18 @@ def rope_and_cache(
     slots: Tensor | None = None,
     queries_stay: bool = False,
     returns_kv: bool = False,
+    qk_norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0),
 ) -> Sequence[Tensor]:
     """Rotate q and k and write k and v to the cache; returns q, and k and v if asked.
 
     The first of `qkv` alone is the packed form, and `cos` alone the engine's table of both. `heads` is the numbers of
     query and KV heads, and their size. With `queries_stay`, all of a sequence's queries rotate as its first does.
+    `qk_norm` is the weights for the heads of q and of k, and their epsilon.
     """
     targets = (None,) * 5 if cache is None else (cache.k, cache.v, cache.table, cache.k_scale, cache.v_scale)
     return _run(
         "rope_and_cache",
         backend,
-        *(*qkv, *targets, cos, sin, query_offsets, sequence_of_token, slots, first_positions),
-        *(*heads, rotary_dim, neox, queries_stay, cache is not None and cache.layout == "HND", returns_kv),
+        *(*qkv, *targets, cos, sin, query_offsets, sequence_of_token, slots, first_positions, *qk_norm[:2]),
+        *(*heads, rotary_dim, neox, queries_stay, cache is not None and cache.layout == "HND", returns_kv, qk_norm[2]),
     )[:3]

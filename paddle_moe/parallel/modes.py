@@ -12,17 +12,27 @@ from paddle_moe.backends import calls
 from paddle_moe.checks import MAX_PAIRS, check_int
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.local import LocalWeights
+from paddle_moe.reference.decoder import Fusion, rms_norm
 from paddle_moe.reference.messages import Payload, add_replies, message_layout, pack_messages
 from paddle_moe.router import Router
 
 
-def forward(x: paddle.Tensor, router: Router, local: LocalWeights, capacity: int | None) -> paddle.Tensor:
+def forward(
+    x: paddle.Tensor, router: Router, local: LocalWeights, capacity: int | None, fusion: Fusion
+) -> paddle.Tensor:
+    """The steps of `fusion` are ops of their own here, and padding rows are routed like any others."""
     _check_call(x, local, capacity)
     with places.as_default(x.place):
+        if fusion.norm_weight is not None:
+            x, _ = dispatch.run("rms_norm", rms_norm, x, fusion.norm_weight, None, fusion.eps, backend=local.backend)
         if local.shard.parallel == "expert":
             ids, weights = calls.route(x, local.shard.config, router, local.backend)
-            return _across_experts(x, ids, weights, local, capacity, with_shared=True)
-        return _sum_of_slices(x, local, calls.forward, router)
+            y = _across_experts(x, ids, weights, local, capacity, with_shared=True)
+        else:
+            y = _sum_of_slices(x, local, calls.forward, router)
+        if (fusion.residual is None and fusion.scale == 1) or not y.size:
+            return y
+        return dispatch.call_reference(fusion.finish, y.astype("float32"), y.dtype)
 
 
 def experts(

@@ -7,6 +7,8 @@ from paddle import Tensor
 
 from paddle_moe.checks import FP8
 from paddle_moe.formats.fp8 import to_fp8
+from paddle_moe.reference.decoder import normalize
+from paddle_moe.tensors import round_to
 
 TOP_LEFT = -2  # As `window_left`: no limit, and the first query stands at the first key.
 
@@ -196,6 +198,8 @@ def rope_and_cache(
     sequence_of_token: Tensor | None,
     slots: Tensor | None,
     first_positions: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
@@ -204,6 +208,7 @@ def rope_and_cache(
     queries_stay: bool,
     heads_first: bool,
     returns_kv: bool,
+    qk_norm_eps: float,
 ) -> list[Tensor]:
     sizes = [num_heads, num_kv_heads, num_kv_heads]
     if 0 in q.shape:
@@ -212,6 +217,9 @@ def rope_and_cache(
         parts = q.astype("float32").reshape([0, sum(sizes), head_dim]).split(sizes, axis=1)
     else:
         parts = [part.astype("float32").flatten(0, 1) for part in (q, k, v)]
+    for i, weight in enumerate([q_norm_weight, k_norm_weight]):
+        if weight is not None:
+            parts[i] = round_to(normalize(parts[i], weight, qk_norm_eps), q.dtype)
 
     first_positions = first_positions.flatten().astype("int64").clip(min=0)
     token, num_sequences = _range_below(_size(parts[0], 0)), _size(first_positions, 0)

@@ -1,27 +1,34 @@
 """A linear layer in any weight format."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import paddle
 
 from paddle_moe.dispatch import Backend
-from paddle_moe.formats import Stack, WeightFormat
+from paddle_moe.formats import WeightFormat
+from paddle_moe.reference.decoder import Fusion
 from paddle_moe.tensors import shaped_like, token_rows
 
 
-def _product(tokens: paddle.Tensor, weight_format: WeightFormat, matrix: Stack) -> paddle.Tensor:
-    values = weight_format.dequantize({name: tensor.unsqueeze(0) for name, tensor in matrix.items()})[0]
-    return paddle.matmul(weight_format.round_activations(tokens), values, transpose_y=True)
+class LoadedMatrix(NamedTuple):
+    """A matrix in the layout of its backend. On a GPU, it and the bias have a multiple of 8 rows."""
+
+    weight_format: WeightFormat
+    backend: Backend
+    tensors: list[paddle.Tensor]
+    bias: paddle.Tensor | None
+    out_features: int
+
+
+def _product(tokens: paddle.Tensor, matrix: LoadedMatrix) -> paddle.Tensor:
+    kind = matrix.weight_format
+    stack = {name: tensor.unsqueeze(0) for name, tensor in zip(kind.tensor_names, matrix.tensors, strict=True)}
+    return paddle.matmul(kind.round_activations(tokens), kind.dequantize(stack)[0], transpose_y=True)
 
 
 def linear(
-    x: paddle.Tensor,
-    weight_format: WeightFormat,
-    matrix: Stack,
-    bias: paddle.Tensor | None,
-    backend: Backend,
-    product: Callable[..., paddle.Tensor] = _product,
+    x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion, product: Callable[..., paddle.Tensor] = _product
 ) -> paddle.Tensor:
-    """`matrix` is a stack without its first axis."""
-    result = product(token_rows(x), weight_format, matrix)
-    return shaped_like(result if bias is None else result + bias, x).astype(x.dtype)
+    result = product(token_rows(fusion.normalize(x)), matrix)
+    return fusion.finish(shaped_like(result if matrix.bias is None else result + matrix.bias, x), x.dtype)

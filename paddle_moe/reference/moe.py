@@ -13,9 +13,10 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import Experts, WeightFormat
 from paddle_moe.reference import routing
+from paddle_moe.reference.decoder import Fusion
 from paddle_moe.reference.gemm import dequantize_rows, groups_of_rows
 from paddle_moe.router import Router, join_terms
-from paddle_moe.tensors import exact_rows, round_to, shaped_like, token_rows
+from paddle_moe.tensors import exact_rows, indices_along, round_to, shaped_like, token_rows
 
 Step = Callable[..., paddle.Tensor]
 
@@ -94,14 +95,18 @@ def experts(
 
 
 def forward(
-    x: paddle.Tensor, router: Router, loaded: LoadedExperts, logits: Step = _logits, sums: Step = _sums
+    x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fusion, logits: Step = _logits, sums: Step = _sums
 ) -> paddle.Tensor:
-    tokens = token_rows(x)
-    total = sums(tokens, *route(x, loaded.config, router, loaded.backend, logits), loaded, loaded.routed)
+    x = fusion.normalize(x)
+    tokens, (ids, weights) = token_rows(x), route(exact_rows(x), loaded.config, router, loaded.backend, logits)
+    if fusion.live_rows is not None:
+        is_live = indices_along(tokens, 0) < fusion.live_rows.astype("int64")
+        ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
+    total = sums(tokens, ids, weights, loaded, loaded.routed)
     if loaded.shared is not None:
         ones = paddle.ones_like(tokens[:, :1])
         total = total + sums(tokens, paddle.zeros_like(ones, "int64"), ones, loaded, loaded.shared)
-    return shaped_like(total, x).astype(x.dtype)
+    return fusion.finish(shaped_like(total, x), x.dtype)
 
 
 def quantized_experts(

@@ -42,7 +42,8 @@ def test_state_dicts(device, kind):
     layer, state = filled(kind, device), state_of(kind, 1)
     wrong = {name: spoilt(value, np.nan) for name, value in state.items() if value.dtype in FLOAT_TYPES}
     if "nvfp4" in kind:
-        wrong["down_proj_weight_scale"] = paddle.full_like(state["down_proj_weight_scale"], 0x7F)
+        name = next(name for name in state if name.endswith("weight_scale"))
+        wrong[name] = paddle.full_like(state[name], 0x7F)
     for name, value in wrong.items():
         with pytest.raises(ValueError, match=f"{name} must be finite"):
             layer.set_state_dict(state | {name: value})

@@ -93,7 +93,7 @@ def test_bad_calls_are_refused(device):
 
 
 def test_too_many_tokens_are_refused(monkeypatch):
-    monkeypatch.setattr("paddle_moe.layers.fp8_linear.MAX_PAIRS", 4)
+    monkeypatch.setattr("paddle_moe.layers.linear.MAX_PAIRS", 4)
     with pytest.raises(ValueError, match="x has 5 tokens, but one call takes at most 4"):
         FP8Linear(512, 8)(tokens(QWEN, 5))
     monkeypatch.setattr("paddle_moe.layers.fused_moe.MAX_PAIRS", 16)

@@ -6,7 +6,7 @@ import pytest
 from paddle.base import framework
 from paddle.jit.dy2static.utils import prim_guard
 
-from paddle_moe import FP8Linear, extension, places
+from paddle_moe import FP8Linear, Linear, extension, places
 from paddle_moe.layers.quantized import QuantizedLayer
 from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, blank, filled, parent_of, state_of
 from tests.equipment.moe_cases import array, make_layer, tokens
@@ -66,14 +66,18 @@ def test_a_failed_move_off_a_full_gpu_loses_nothing(gpu, kind, copies_as_on_a_fu
 @every_kind
 def test_nothing_is_made_on_the_default_device(kind, monkeypatch):
     """Paddle ignores which GPU an op's inputs, or its `device=`, name. Here the default one fails every use."""
-    linear, x, state = paddle.nn.Linear(144, 144), tokens(CONFIG, 5), state_of(kind)
-    expected = filled(kind, "cpu")(x)
+    like, x, state = filled(kind, "cpu"), tokens(CONFIG, 5), state_of(kind)
+    expected = like(x)
+    linear = paddle.nn.Linear(144, expected.shape[1])
     with monkeypatch.context() as patch:
         patch.setattr(framework, "_set_dygraph_tracer_expected_place", lambda place: None)
         patch.setattr(framework, "_global_expected_place_", NamedPlace("gpu:0"))
         with pytest.raises((TypeError, ValueError)):
             paddle.zeros([1])
-        layer = FP8Linear.from_linear(linear) if kind == "FP8Linear" else make_layer(CONFIG, weight_format=kind)
+        if isinstance(like, Linear):
+            layer = Linear.from_linear(linear, weight_format=like.weight_format)
+        else:
+            layer = make_layer(CONFIG, weight_format=kind)
         layer.set_state_dict(state)
         parent_of(layer).to("cpu").state_dict()
         y = layer(x)

@@ -254,7 +254,9 @@ def test_static_graphs_infer_the_kernels_outputs(kernels):
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         x, out = paddle.static.data("x", [-1, 3, 256], "float16"), paddle.static.data("out", [-1, 64], "bfloat16")
         codes, scales = paddle.static.data("codes", [64, 256], "uint8"), paddle.static.data("scales", [1, 2], "float32")
-        (y,) = paddle._C_ops._run_custom_op("paddle_moe_fp8_linear", x, codes, scales, None, 0)
+        (y,) = paddle._C_ops._run_custom_op(
+            "paddle_moe_linear", x, [codes, scales], None, None, None, [], 0, 64, 0.0, 1.0, False, 0
+        )
         (filled,) = paddle._C_ops._run_custom_op(
             "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1, 0
         )

@@ -2,7 +2,19 @@
 
 import pytest
 
-from tests.equipment.catalogue import attention, deep_gemm, int8, layers, nvfp4, permute, quant, routing, sampling  # noqa: F401
+from tests.equipment.catalogue import (  # noqa: F401
+    attention,
+    decoder,
+    deep_gemm,
+    int8,
+    layers,
+    logits,
+    nvfp4,
+    permute,
+    quant,
+    routing,
+    sampling,
+)
 from tests.equipment.catalogue.backends import ORACLE
 from tests.equipment.catalogue.calls import ENTRIES, Call, Dice
 

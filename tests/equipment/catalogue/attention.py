@@ -5,7 +5,7 @@ import numpy as np
 from paddle_moe import PagedAttention, ops
 from tests.equipment.catalogue.backends import GPU_BACKENDS
 from tests.equipment.catalogue.calls import E4M3, FEW, SOME, Call, entry, op
-from tests.equipment.tolerances import HALF, LOG_SUM_EXP
+from tests.equipment.tolerances import FP8_STEP, HALF, LOG_SUM_EXP
 
 
 class Heads:
@@ -144,8 +144,8 @@ def _rope(dice):
     return Call(op(ops.cache_kv_with_rope, **sizes, **options), tensors, written=("caches_k", "caches_v"))
 
 
-@entry("PagedAttention", backend=GPU_BACKENDS)
-def _layer(dice, backend):
+@entry("PagedAttention", "PagedAttention.qk_norm", backend=GPU_BACKENDS)
+def _layer(dice, name, backend):
     heads, pages, cached, tensors = _step(dice)
     tensors |= {"seq_lens_decoder": cached, "k_cache": pages.k, "v_cache": pages.v}
     options = {
@@ -153,5 +153,9 @@ def _layer(dice, backend):
         "sliding_window": dice.pick("window", None, None, 1, 150),
         "layout": pages.layout,
     }
+    tolerances = {0: HALF}
+    if name.endswith("qk_norm"):
+        tensors |= {"q_norm_weight": dice.positive(heads.dim), "k_norm_weight": dice.positive(heads.dim)}
+        options["qk_norm_eps"], tolerances[1] = 0.25, FP8_STEP if pages.k.itemsize == 1 else HALF
     layer = PagedAttention(heads.q, heads.kv, heads.dim, backend=backend, **options)
-    return Call(lambda device: layer, tensors, {0: HALF}, written=("k_cache", "v_cache"))
+    return Call(lambda device: layer, tensors, tolerances, written=("k_cache", "v_cache"))

@@ -1,5 +1,6 @@
 """`FusedMoE` in every format and role, and `FP8Linear`."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -10,6 +11,7 @@ from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.formats import FORMATS
 from tests.equipment.catalogue.backends import FP8_BACKENDS, GPU_BACKENDS, ORACLE
 from tests.equipment.catalogue.calls import BF16, FEW, MANY, SOME, Call, Dice, entry, live_rows
+from tests.equipment.catalogue.decoder import fused
 from tests.equipment.catalogue.quant import fp8_rows
 from tests.equipment.op_checks import to_paddle
 from tests.equipment.played_ranks import group_of_twins
@@ -101,6 +103,19 @@ def _forward(dice, weight_format):
         return lambda x: [layer(x), layer.route(x)[0]]
 
     return Call(bind, {"x": _tokens(dice, config)}, {0: TOLERANCES[weight_format]}, by_row=("x",), near_ties=True)
+
+
+@entry("FusedMoE.fused", weight_format=["fp8"], backend=["sm100"])
+@entry("FusedMoE.fused", weight_format=["fp8", "nvfp4"], backend=GPU_BACKENDS)
+def _fused(dice, weight_format):
+    # Every token takes every expert, so that a last bit of the norm changes no route.
+    config = _config(dice, experts=[range(1, 6)])
+    config = dataclasses.replace(config, num_groups=1, top_groups=1, top_k=min(config.num_experts, 32))
+    x = _tokens(dice, config)
+    bind, tensors = fused(dice, x, config.hidden_size, _layers(config, weight_format, routes=True))
+    live = dice.counts(1, len(x)) if dice.flag("with_live_rows") else None
+    defined = {} if live is None else {0: live_rows(live, len(x))[0]}
+    return Call(bind, tensors | {"live_rows": live}, {0: TOLERANCES[weight_format]}, defined, by_row=tuple(tensors))
 
 
 @entry("FusedMoE.experts", weight_format=FORMATS, backend=GPU_BACKENDS)
