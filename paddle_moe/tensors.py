@@ -24,7 +24,7 @@ def round_to(values: paddle.Tensor, dtype: paddle.dtype | str) -> paddle.Tensor:
 
 def exact_rows(x: paddle.Tensor) -> paddle.Tensor:
     """[..., hidden] as float32 [tokens, hidden], which is what the router sees."""
-    return (x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)).astype("float32")
+    return (x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)).astype("float32")
 
 
 def token_rows(x: paddle.Tensor) -> paddle.Tensor:
@@ -35,7 +35,7 @@ def token_rows(x: paddle.Tensor) -> paddle.Tensor:
 def shaped_like(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
     """[tokens, any] with the leading axes of `x`."""
     leading = [length_of(x, axis) for axis in range(x.ndim - 1)]
-    return rows.reshape([*leading, rows.shape[1]])
+    return rows if x.ndim == 2 else rows.reshape([*leading, rows.shape[1]])
 
 
 def indices_along(tensor: paddle.Tensor, axis: int) -> paddle.Tensor:

@@ -42,19 +42,22 @@ def _matrices(encoding: Encoding, rows: int, depth: int, tensors: Sequence[paddl
     return int(encoding), rows, depth, *(tensor.data_ptr() for tensor in tensors), *[0] * (3 - len(tensors))
 
 
-def _multiply(rows: paddle.Tensor, encoding: Encoding, tensors: Sequence[paddle.Tensor], exact: bool) -> paddle.Tensor:
+def _multiply(
+    rows: paddle.Tensor, encoding: Encoding, tensors: Sequence[paddle.Tensor], exact: bool, columns: int = 0
+) -> paddle.Tensor:
     """Float32 rows, rounded as the format's products see them unless `exact`, times one transposed matrix."""
     rows, tensors = rows.contiguous(), [tensor.contiguous() for tensor in tensors]
-    out = paddle.empty([len(rows), len(tensors[0])], "float32")
-    if len(rows):
-        matrix = _matrices(encoding, len(tensors[0]), rows.shape[1], tensors)
-        _kernels().linear(rows.data_ptr(), len(rows), matrix, exact, out.data_ptr(), _threads(), MOST_LANES)
+    (count, depth), columns = rows.shape, columns or len(tensors[0])
+    out = paddle.empty([count, columns], "float32")
+    if count:
+        matrix = _matrices(encoding, columns, depth, tensors)
+        _kernels().linear(rows.data_ptr(), count, matrix, exact, out.data_ptr(), _threads(), MOST_LANES)
     return out
 
 
 def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
     terms = router.used_terms.item()
-    logits = _multiply(tokens, Encoding.BF16, [router.terms[:terms].flatten(0, 1)], exact=True)
+    logits = _multiply(tokens, Encoding.BF16, [router.terms], exact=True, columns=terms * len(router.bias))
     first, *smaller = paddle.split(logits, terms, axis=1) if terms > 1 else [logits]
     return first + sum(smaller[1:], smaller[0]) if smaller else first
 
@@ -67,16 +70,16 @@ def _sums(
     experts: Experts,
     rounded: bool = False,
 ) -> paddle.Tensor:
-    total = paddle.zeros(tokens.shape, "float32")
+    tokens, ids, weights = tokens.contiguous(), ids.astype("int64").contiguous(), weights.contiguous()
+    total = paddle.zeros_like(tokens)
     if not len(tokens):
         return total
-    tokens, ids, weights = tokens.contiguous(), ids.astype("int64").contiguous(), weights.contiguous()
     kind, scales, hidden = loaded.weight_format, loaded.activation_scales, loaded.config.hidden_size
-    count, width = len(experts.gate_up["weight"]), experts.gate_up["weight"].shape[1] // 2
+    count, both_widths, _ = experts.gate_up["weight"].shape
     _kernels().experts(
         *(tokens.data_ptr(), ids.data_ptr(), weights.data_ptr(), len(tokens), ids.shape[-1], count),
-        _matrices(kind.encoding, width, hidden, kind.ordered(experts.gate_up)),
-        _matrices(kind.encoding, hidden, width, kind.ordered(experts.down)),
+        _matrices(kind.encoding, both_widths // 2, hidden, kind.ordered(experts.gate_up)),
+        _matrices(kind.encoding, hidden, both_widths // 2, kind.ordered(experts.down)),
         0 if scales is None else scales.data_ptr(),
         *(rounded, loaded.config.activation.limit, total.data_ptr(), _threads(), MOST_LANES),
     )

@@ -16,7 +16,7 @@ from paddle_moe.reference import routing
 from paddle_moe.reference.decoder import Fusion
 from paddle_moe.reference.gemm import dequantize_rows, groups_of_rows
 from paddle_moe.router import Router, join_terms
-from paddle_moe.tensors import exact_rows, indices_along, round_to, shaped_like, token_rows
+from paddle_moe.tensors import exact_rows, indices_along, length_of, round_to, shaped_like, token_rows
 
 Step = Callable[..., paddle.Tensor]
 
@@ -104,8 +104,8 @@ def forward(
         ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
     total = sums(tokens, ids, weights, loaded, loaded.routed)
     if loaded.shared is not None:
-        ones = paddle.ones_like(tokens[:, :1])
-        total = total + sums(tokens, paddle.zeros_like(ones, "int64"), ones, loaded, loaded.shared)
+        shape = [length_of(tokens, 0), 1]
+        total += sums(tokens, paddle.zeros(shape, "int64"), paddle.ones(shape, "float32"), loaded, loaded.shared)
     return fusion.finish(shaped_like(total, x), x.dtype)
 
 
