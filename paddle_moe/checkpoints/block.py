@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import paddle
 
 from paddle_moe.checkpoints.encodings import KNOWN, Encoding
-from paddle_moe.checkpoints.families import Family
-from paddle_moe.checkpoints.linear import Source, StoredMatrix, read_checked, refuse_strangers
+from paddle_moe.checkpoints.family_rows import STACKED, USUAL_PROJECTIONS, Family
+from paddle_moe.checkpoints.linear import Source, StoredMatrix, read_checked
 from paddle_moe.checkpoints.matrix import Matrix
 from paddle_moe.checkpoints.weights import Weights
 from paddle_moe.checks import FLOAT_TYPES
@@ -16,55 +16,68 @@ from paddle_moe.config import MoEConfig
 
 GATE, UP, DOWN = PROJECTIONS = range(3)
 
-_STACKED = ("experts.gate_up_proj", "experts.down_proj")
 _PADDLE_FUSED = "up_gate_proj"  # always [in, out], with gate first despite the name
-_LAYER = re.compile(r"(?:model\.|ernie\.)?layers\.(\d+)\.\w+\.")
+# Only the language model's: a vision tower or a speech model may have layers and experts too.
+LANGUAGE_LAYER = re.compile(r"(?:(?:model|ernie|language_model|thinker)\.)*(?:layers|blocks)\.(\d+)\.\w+\.")
 
 
 def find_blocks(weights: Weights, family: Family) -> dict[int, str]:
     """The index of each decoder layer that has a router, and the prefix of its MoE block's tensors."""
-    routers = _router_names(family)
-    matches = (_LAYER.match(name) for name in weights.names if name.endswith(routers))
+    matches = (LANGUAGE_LAYER.match(name) for name in weights.names if name.endswith(family.router))
     return dict(
-        sorted((int(match[1]), match[0]) for match in matches if match and match.string[match.end() :] in routers)
+        sorted((int(match[1]), match[0]) for match in matches if match and match.string[match.end() :] in family.router)
     )
 
 
-def _router_names(family: Family) -> tuple[str, ...]:
-    return family.router, "router.weight"
+def layer_prefix(block_prefix: str) -> str:
+    return re.sub(r"\w+\.$", "", block_prefix)
 
 
 class Block:
-    """Experts go by their index, and the shared one by None.
+    """One router and its experts. Experts go by their index, and the shared one by None.
 
     Attributes:
-        names: Of all its tensors.
+        names: Of all tensors in the block, and in a shared expert beside it.
+        known: Of those that have a place here.
         experts: All of them, the shared one last, each with what holds its gate, up and down matrices.
     """
 
     def __init__(
-        self, weights: Weights, prefix: str, family: Family, config: MoEConfig, encodings: Sequence[Encoding]
+        self,
+        weights: Weights,
+        prefix: str,
+        family: Family,
+        config: MoEConfig,
+        encodings: Sequence[Encoding],
+        first_expert: int = 0,
     ) -> None:
         self._weights, self.prefix, self._family, self._config = weights, prefix, family, config
-        self.names = set(weights.names_under(prefix))
-        self._router = self._first(*_router_names(family)) or prefix + family.router
-        self._bias = self._first(f"{family.bias}", f"gate.{family.bias}")
+        self._first_expert = first_expert
+        self._shared = [(layer_prefix(prefix) if family.shared_beside else prefix) + name for name in family.shared]
+        self.names = {name for start in (prefix, f"{self._shared[0]}.") for name in weights.names_under(start)}
+        self._router = self._first(prefix + name for name in family.router) or prefix + family.router[0]
+        self._bias = self._first(prefix + name for name in family.bias)
+        self._stacks = [(prefix + pair[0], prefix + pair[1]) for pair in (family.stacked, STACKED) if pair]
         has_fused = any(_PADDLE_FUSED in name for name in self.names)
-        self._in_out = self._is_in_out(has_fused)
+        if self._router.removeprefix(prefix) in family.in_out_routers:
+            self._router_in_out, self._in_out = True, has_fused
+        else:
+            self._router_in_out = self._in_out = self._is_in_out(has_fused)
+        self._stacks_in_out = self._in_out or self._has_in_out_stack()
         self.has_paddle_layout = has_fused or self._in_out
         self.experts = {
             expert: [self._find(expert, projection, encodings) for projection in PROJECTIONS]
             for expert in [*range(config.num_experts), *[None] * bool(config.shared_intermediate_size)]
         }
-        known = {name for matrices in self.experts.values() for stored in matrices for name in stored.names}
-        refuse_strangers(weights, [name for name in self.names - known if name not in (self._router, self._bias)])
+        self.known = {name for matrices in self.experts.values() for stored in matrices for name in stored.names}
+        self.known.update(filter(None, (self._router, self._bias)))
 
     def router(self) -> Matrix:
         """Floats, [experts, hidden]."""
-        shape = self._config.num_experts, self._config.hidden_size
-        weight = read_checked(self._weights, self._router, FLOAT_TYPES, list(shape[::-1] if self._in_out else shape))
+        shape, in_out = (self._config.num_experts, self._config.hidden_size), self._router_in_out
+        weight = read_checked(self._weights, self._router, FLOAT_TYPES, list(shape[::-1] if in_out else shape))
         name = f"{self._weights.where(self._router)}: {self._router}"
-        return Matrix(name, "bf16", shape, (weight.T if self._in_out else weight,))
+        return Matrix(name, "bf16", shape, (weight.T if in_out else weight,))
 
     @property
     def has_bias(self) -> bool:
@@ -72,7 +85,10 @@ class Block:
 
     def bias(self) -> paddle.Tensor:
         """[experts] or [1, experts]"""
-        name, count = self._bias or f"{self.prefix}{self._family.bias}", self._config.num_experts
+        name, count = self._bias or self.prefix + self._family.bias[0], self._config.num_experts
+        rows = len(self._family.modalities) if name == self.prefix + self._family.bias[0] else 0
+        if rows:
+            return read_checked(self._weights, name, FLOAT_TYPES, [rows, count])[self._family.position]
         return read_checked(self._weights, name, FLOAT_TYPES, [count], [1, count])
 
     def matrices(self, expert: int | None, width: range | None = None) -> list[Matrix]:
@@ -80,8 +96,8 @@ class Block:
         gate, up, down = (stored.read(expert) for stored in self.experts[expert])
         return [gate.cut(0, width), up.cut(0, width), down.cut(1, width)] if width else [gate, up, down]
 
-    def _first(self, *names: str) -> str | None:
-        return next((self.prefix + name for name in names if self.prefix + name in self.names), None)
+    def _first(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if name in self.names), None)
 
     def _is_in_out(self, has_fused: bool) -> bool:
         """Whether matrices are [in, out] as in Paddle, not [out, in]. The router's shape tells, unless it is square."""
@@ -90,17 +106,36 @@ class Block:
             return self._weights.in_out or has_fused
         return read_checked(self._weights, self._router, FLOAT_TYPES).shape == shape
 
+    def _has_in_out_stack(self) -> bool:
+        """Qwen3-VL's stacks come either way round. Gate-up and down are never both square, so one of them tells."""
+        hidden, width = self._config.hidden_size, self._config.intermediate_size
+        return any(
+            name in self.names and shape[0] != shape[1] and self._weights.read(name).shape[1:] == shape
+            for pair in self._stacks
+            for name, shape in zip(pair, ([hidden, 2 * width], [width, hidden]), strict=True)
+        )
+
+    def _mlps(self, expert: int | None) -> list[str]:
+        return self._shared if expert is None else [f"{self.prefix}experts.{self._first_expert + expert}"]
+
     def _locate(self, expert: int | None, projection: int, suffix: str) -> Source | None:
         """For each part alone, since `transformers` may store codes one by one and their scales stacked."""
-        mlp, half = mlp_name(expert), None if projection == DOWN else projection
-        if name := self._first(f"{mlp}.{self._family.projections[projection]}.{suffix}"):
+        family, mlps, is_down = self._family, self._mlps(expert), projection == DOWN
+        half = None if is_down else projection
+
+        def in_mlp(*modules: str) -> str | None:
+            return self._first(f"{mlp}.{module}.{suffix}" for mlp in mlps for module in modules)
+
+        if name := in_mlp(family.projections[projection], USUAL_PROJECTIONS[projection]):
             return Source(name, self._in_out)
-        if projection != DOWN and (name := self._first(f"{mlp}.{_PADDLE_FUSED}.{suffix}")):
+        if not is_down and (name := in_mlp(_PADDLE_FUSED)):
             return Source(name, True, half=half)
-        stems = (pair[projection == DOWN] for pair in (self._family.stacked, _STACKED) if pair and expert is not None)
-        if name := self._first(*(stem + suffix.removeprefix("weight") for stem in stems)):
-            return Source(name, self._in_out, self._config.num_experts, half)
-        return None
+        if expert is None:
+            name = in_mlp(family.shared_joined[is_down]) if family.shared_joined else None
+            return Source(name, self._in_out, half=half) if name else None
+        ending = suffix.removeprefix("weight") if suffix.startswith("weight") else f"_{suffix}"
+        name = self._first(pair[is_down] + ending for pair in self._stacks)
+        return Source(name, self._stacks_in_out, self._config.num_experts, half) if name else None
 
     def _find(self, expert: int | None, projection: int, encodings: Sequence[Encoding]) -> StoredMatrix:
         config, locate = self._config, functools.partial(self._locate, expert, projection)
@@ -108,13 +143,9 @@ class Block:
         shape = (config.hidden_size, width) if projection == DOWN else (width, config.hidden_size)
         if stored := StoredMatrix.find(self._weights, encodings, locate, shape):
             return stored
-        mlp = f"{self.prefix}{mlp_name(expert)}."
-        found = sorted(name.removeprefix(mlp) for name in self.names if name.startswith(mlp))
+        mlp = self._mlps(expert)[0]
+        found = sorted(name.removeprefix(f"{mlp}.") for name in self.names if name.startswith(f"{mlp}."))
         cause = (
             f"holds {', '.join(found)}, but experts must be {KNOWN}" if found else "is missing, though in the config"
         )
-        raise ValueError(f"{self._weights.source}: {mlp[:-1]} {cause}")
-
-
-def mlp_name(expert: int | None) -> str:
-    return "shared_experts" if expert is None else f"experts.{expert}"
+        raise ValueError(f"{self._weights.source}: {mlp} {cause}")

@@ -1,95 +1,143 @@
 """The ways in which checkpoints store one matrix. The tensors' names, types and shapes tell them apart."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 
-from paddle_moe.checkpoints.matrix import Cell
+from paddle_moe.checkpoints.matrix import MX_BLOCK, Cell, exponent_values
 from paddle_moe.checks import FLOAT_TYPES, FP8
 from paddle_moe.formats import CODE_TYPES, nvfp4
-from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.formats.fp8 import BLOCK, code_values, to_fp8
 
-KNOWN = f"floats, FP8 in blocks of {BLOCK} x {BLOCK}, or NVFP4 from ModelOpt or compressed-tensors"
+KNOWN = (
+    f"floats, FP8 (in blocks of {BLOCK} x {BLOCK}, by channel or by tensor), NVFP4, MXFP4, or integers of 4 or 8 bits "
+    "from AWQ, GPTQ or compressed-tensors"
+)
+
+Tensors = tuple[paddle.Tensor, ...]
+
+SCALE_TYPES = (*FLOAT_TYPES, paddle.float64, FP8)
+_OR_EXPONENTS = (*SCALE_TYPES, paddle.uint8)  # E8M0, which tools also store as plain bytes
+_WHOLE, _ROW = (None, None), (1, None)
+# They serve another engine's arithmetic. Ours quantises activations as it goes, or not at all.
+_STATIC_ACTIVATIONS = ("input_scale", "input_zero_point", "activation_scale")
+
+
+def _as_stored(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    return tensor
 
 
 class Part(NamedTuple):
-    """One of the tensors of a matrix."""
+    """One of the tensors of a matrix.
+
+    Attributes:
+        convert: Takes it as [out, in], with FP8 and int8 viewed as uint8, and its stored dtype.
+        transposed: Whether it is [in, out] in a checkpoint whose float matrices are not.
+    """
 
     suffix: str
     dtypes: tuple[paddle.dtype, ...]
     cell: Cell
-    convert: Callable[[paddle.Tensor], paddle.Tensor] = lambda tensor: tensor  # to what its kind holds
+    convert: Callable[[paddle.Tensor, paddle.dtype], paddle.Tensor] = _as_stored
+    transposed: bool = False
 
 
 class Encoding(NamedTuple):
+    """One tool's tensors for a matrix.
+
+    Attributes:
+        kind: A key of `KINDS`.
+        input_scale: Of calibrated activations; a checkpoint may go without.
+        unused: Suffixes of further tensors that it may have.
+        assemble: Makes the kind's tensors from the matrix's shape and the converted parts.
+    """
+
     kind: str
-    parts: tuple[Part, ...]  # in the order of the kind's tensors
-    input_scale: Part | None = None  # of calibrated activations; a checkpoint may go without
+    parts: tuple[Part, ...]
+    input_scale: Part | None = None
+    unused: tuple[str, ...] = ()
+    assemble: Callable[..., Tensors] = lambda shape, *parts: parts
 
 
-def _floats(scales: paddle.Tensor) -> paddle.Tensor:
-    return scales.astype("float32")
+def scale_values(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    if dtype == FP8:
+        return code_values(scales.contiguous())
+    return exponent_values(scales) if dtype == paddle.uint8 else scales.astype("float32")
 
 
-def _powers_of_two(scales: paddle.Tensor) -> paddle.Tensor:
-    scales = _floats(scales)
+def _powers_of_two(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    scales = scale_values(scales, dtype)
     if (np.frexp(scales.cpu().numpy())[0] != 0.5).any():
-        raise ValueError("has scales that are not powers of two, though scale_fmt is ue8m0")
+        raise ValueError("has scales that are not powers of two, though its format is ue8m0 or MXFP4")
     return scales
 
 
-def _positive(scale: paddle.Tensor) -> paddle.Tensor:
-    scale = _floats(scale)
+def _exponents(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    bits = _powers_of_two(scales, dtype).cpu().numpy().view("uint32")
+    return paddle.to_tensor((bits >> 23).astype("uint8"), place=paddle.CPUPlace())
+
+
+def _e4m3(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    if dtype in (FP8, paddle.uint8):
+        return scales
+    codes = to_fp8(scales.astype("float32")).view("uint8")
+    if (code_values(codes) != scales.astype("float32")).any():
+        raise ValueError("has block scales that e4m3 does not hold, so it is not NVFP4")
+    return codes
+
+
+def _positive(scale: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    scale = scale_values(scale, dtype)
     if not 0 < scale.item() < float("inf"):
         raise ValueError(f"must be positive and finite, not {scale.item()}")
     return scale
 
 
-def _inverted(scale: paddle.Tensor) -> paddle.Tensor:
-    return _positive(scale).reciprocal()
+def _inverted(scale: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    return _positive(scale, dtype).reciprocal()
 
 
 def _nvfp4(codes: str, overall: str, input_scale: str, convert: Callable[..., paddle.Tensor]) -> Encoding:
     parts = (
         Part(codes, (paddle.uint8,), (1, 2)),
-        Part("weight_scale", (FP8,), (1, nvfp4.BLOCK)),
-        Part(overall, FLOAT_TYPES, (None, None), convert),
+        Part("weight_scale", (*SCALE_TYPES, paddle.uint8), (1, nvfp4.BLOCK), _e4m3),
+        Part(overall, SCALE_TYPES, _WHOLE, convert),
     )
-    return Encoding("nvfp4", parts, Part(input_scale, FLOAT_TYPES, (None, None), convert))
+    return Encoding("nvfp4", parts, Part(input_scale, SCALE_TYPES, _WHOLE, convert))
 
 
-def _block_fp8(codes: str, scales: str, code_types: tuple[paddle.dtype, ...], is_ue8m0: bool) -> Encoding:
-    kind, convert = ("fp8_ue8m0", _powers_of_two) if is_ue8m0 else ("fp8", _floats)
-    return Encoding(kind, (Part(codes, code_types, (1, 1)), Part(scales, FLOAT_TYPES, (BLOCK, BLOCK), convert)))
+def _by_row(code_type: paddle.dtype, shape: tuple[int, int], codes: paddle.Tensor, scales: paddle.Tensor) -> Tensors:
+    codes = codes.contiguous().view("int8") if code_type == paddle.int8 else codes
+    return codes, scales.tile([shape[0] // len(scales), 1])
 
 
-# Keys of quantization_config, and the values that we compute. The tensors themselves show the rest.
-_ACCEPTED = {
-    "quant_method": ("fp8", "modelopt", "modelopt_fp4", "compressed-tensors"),
-    "weight_block_size": ([BLOCK, BLOCK],),
-    "activation_scheme": ("dynamic",),
-    "scale_fmt": ("float", "ue8m0"),
-    "moe_quant_type": ("block_wise_fp8",),
-    "transform_config": (),  # rotations of the activations
-}
+def by_channel(code_type: paddle.dtype, scales: str) -> list[Encoding]:
+    """FP8 or int8, with a scale for each output channel or one for all."""
+    return [
+        Encoding(
+            "int8" if code_type == paddle.int8 else "fp8_channel",
+            (Part("weight", (code_type,), (1, 1)), Part(scales, SCALE_TYPES, cell, scale_values)),
+            unused=_STATIC_ACTIVATIONS,
+            assemble=functools.partial(_by_row, code_type),
+        )
+        for cell in (_ROW, _WHOLE)
+    ]
 
 
-def encodings_of(settings: dict[str, Any]) -> tuple[Encoding, ...]:
-    """Those that a checkpoint with this config may hold. Refuses a quantisation that we cannot compute."""
-    quantization = settings.get("quantization_config") or {}
-    if not isinstance(quantization, dict):
-        raise ValueError(f"quantization_config must be an object, not {quantization!r}")
-    for key, accepted in _ACCEPTED.items():
-        if quantization.get(key) and quantization[key] not in accepted:
-            raise ValueError(f"quantization_config has {key} {quantization[key]!r}, but weights must be {KNOWN}")
-    is_ue8m0 = quantization.get("scale_fmt") == "ue8m0"
-    return (
-        _nvfp4("weight", "weight_scale_2", "input_scale", _positive),  # ModelOpt
-        _nvfp4("weight_packed", "weight_global_scale", "input_global_scale", _inverted),  # compressed-tensors
-        _block_fp8("weight", "weight_scale_inv", (FP8,), is_ue8m0),
-        _block_fp8("quant_weight", "weight_scale", CODE_TYPES, is_ue8m0),  # FastDeploy
-        _block_fp8("weight", "weight_scale", (FP8,), is_ue8m0),  # compressed-tensors
-        Encoding("bf16", (Part("weight", FLOAT_TYPES, (1, 1)),)),
-    )
+def block_fp8(codes: str, scales: str, is_ue8m0: bool) -> Encoding:
+    kind, convert = ("fp8_ue8m0", _powers_of_two) if is_ue8m0 else ("fp8", scale_values)
+    code_types = CODE_TYPES if codes == "quant_weight" else (FP8,)  # Paddle saves FP8 as int8.
+    return Encoding(kind, (Part(codes, code_types, (1, 1)), Part(scales, _OR_EXPONENTS, (BLOCK, BLOCK), convert)))
+
+
+def mxfp4(codes: str, scales: str) -> Encoding:
+    code_types = (paddle.uint8, paddle.int8)
+    return Encoding("mxfp4", (Part(codes, code_types, (1, 2)), Part(scales, _OR_EXPONENTS, (1, MX_BLOCK), _exponents)))
+
+
+FLOATS = Encoding("bf16", (Part("weight", FLOAT_TYPES, (1, 1)),))
+MODELOPT_NVFP4 = _nvfp4("weight", "weight_scale_2", "input_scale", _positive)
+COMPRESSED_NVFP4 = _nvfp4("weight_packed", "weight_global_scale", "input_global_scale", _inverted)

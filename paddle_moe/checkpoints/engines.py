@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from paddle_moe.checkpoints.block import LANGUAGE_LAYER
 from paddle_moe.checkpoints.families import family_of
 from paddle_moe.formats import nvfp4
 from paddle_moe.formats.fp8 import BLOCK
@@ -28,6 +29,9 @@ def projections_to_quantize(settings: dict[str, Any], weight_format: str, linear
 
 def quantized_settings(settings: dict[str, Any], weight_format: str, untouched: list[str]) -> dict[str, Any]:
     """The content of config.json. `untouched` names the linear layers that are still floats."""
+    # A vision tower's layers are named whole, since `transformers` may split their matrices under new names.
+    layers = (re.match(r".*\b(layers|blocks)\.\d+", name) for name in untouched if not LANGUAGE_LAYER.match(f"{name}."))
+    untouched = sorted({*untouched, *(layer[0] for layer in layers if layer)})
     written = settings | {"quantization_config": _quantization_config(weight_format, untouched)}
     # FastDeploy takes `torch_dtype` alone for the Hugging Face layout, and refuses a config that has both keys.
     dtype = written.pop("dtype", None) or settings.get("torch_dtype") or "bfloat16"

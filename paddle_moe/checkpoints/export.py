@@ -47,6 +47,12 @@ def quantize_joined(matrices: Sequence[Matrix]) -> list[Matrix]:
     return [matrix._replace(kind="fp8", tensors=tuple(pair)) for matrix, pair in zip(matrices, pairs, strict=True)]
 
 
+def joined(gate: Matrix, up: Matrix) -> Matrix:
+    """One matrix of the two. An NVFP4 pair has the same global scale."""
+    codes, scales = (paddle.concat([gate.tensors[at], up.tensors[at]]) for at in range(2))
+    return gate._replace(shape=(2 * gate.shape[0], gate.shape[1]), tensors=(codes, scales, *gate.tensors[2:]))
+
+
 def named_tensors(name: str, matrix: Matrix) -> dict[str, paddle.Tensor]:
     """On the CPU, and named as in `transformers`' block FP8 or in compressed-tensors' NVFP4."""
     codes, scales, *overall = (tensor.contiguous().cpu() for tensor in matrix.tensors)

@@ -1,91 +1,70 @@
-"""What each model family calls the parts of an MoE layer, in its config and among its tensors."""
+"""Finds a model's family, and reads its config as that family does."""
 
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, Family
 from paddle_moe.checks import check_choice, check_int
 from paddle_moe.config import MoEConfig
 
-
-@dataclass(frozen=True)
-class Family:
-    keys: dict[str, tuple[str, ...]]  # a MoEConfig field, or "shared_experts", and the config keys that may hold it
-    defaults: dict[str, Any] = field(default_factory=dict)  # of those fields, where the family's differ from ours
-    fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # config keys, and the only values that we compute
-    # The names in the family's released checkpoints. `transformers` can also save any family under its own names.
-    block: str = "mlp"
-    router: str = "gate.weight"
-    bias: str | None = None
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    stacked: tuple[str, str] | None = None  # gate-up and down, if each holds all experts
-
-
-_COMMON_KEYS = {
-    "hidden_size": ("hidden_size",),
-    "intermediate_size": ("moe_intermediate_size",),
-    "top_k": ("num_experts_per_tok",),
-    "renormalize": ("norm_topk_prob",),
-    "scoring": ("scoring_func",),
-    "routed_scaling_factor": ("routed_scaling_factor",),
-    "swiglu_limit": ("swiglu_limit",),
-}
-_COMMON_FIXED: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish")}
+_INNER_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 # What a null may stand for. `transformers` takes a null norm_topk_prob for false, and a missing one for the default.
 _SWITCHED_OFF = {"renormalize": False, "routed_scaling_factor": 1.0}
-_MIXTRAL_KEYS = {"intermediate_size": ("intermediate_size",), "num_experts": ("num_local_experts", "num_experts")}
-
-FAMILIES = {
-    "ernie4_5_moe": Family(
-        {
-            "num_experts": ("moe_num_experts",),
-            "top_k": ("moe_k",),
-            "shared_experts": ("moe_num_shared_experts",),
-            "scoring": ("scoring_func", "moe_gate_act"),
-            "renormalize": ("moe_norm_gate_logits", "norm_topk_prob"),
-        },
-        fixed={"use_bias": (False,), "moe_group_experts": (False,), "moe_norm_min": (1e-12,)},
-        bias="moe_statics.e_score_correction_bias",
-    ),
-    "qwen3_moe": Family({"num_experts": ("num_experts", "num_local_experts")}, {"renormalize": False}),
-    "deepseek_v3": Family(
-        {
-            "num_experts": ("n_routed_experts",),
-            "shared_experts": ("n_shared_experts",),
-            "num_groups": ("n_group",),
-            "top_groups": ("topk_group",),
-        },
-        {"scoring": "sigmoid", "routed_scaling_factor": 2.5, "num_groups": 8, "top_groups": 4},
-        {"topk_method": ("noaux_tc",)},
-        bias="gate.e_score_correction_bias",
-    ),
-    "mixtral": Family(_MIXTRAL_KEYS, block="block_sparse_moe", projections=("w1", "w3", "w2")),
-    "granitemoe": Family(
-        _MIXTRAL_KEYS,
-        block="block_sparse_moe",
-        router="router.layer.weight",
-        stacked=("input_linear.weight", "output_linear.weight"),
-    ),
-}
 
 
-def family_of(settings: dict[str, Any]) -> Family:
-    model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}, not {model_type!r}")
-    return FAMILIES[model_type]
+def nested_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """A model's config, and those inside it that lead to its language model's, which comes last."""
+    inner = next((settings[key] for key in _INNER_CONFIGS if isinstance(settings.get(key), dict)), None)
+    return [settings, *(nested_settings(inner) if inner else [])]
 
 
-def config_of(settings: dict[str, Any]) -> MoEConfig:
+def family_of(settings: dict[str, Any], modality: str = "text") -> Family:
+    """`modality` chooses among the sets of experts, in a family that has one for each kind of token."""
+    family = _row(settings)
+    check_choice("modality", modality, list(family.modalities) or ["text"])
+    return replace(family, **family.modalities.get(modality, {}))
+
+
+def _row(settings: dict[str, Any]) -> Family:
+    for config in nested_settings(settings):
+        model_type = str(config.get("model_type")).removesuffix("_text")
+        if model_type in FAMILIES:
+            return FAMILIES[model_type]
+        for need, model_types in LACKING.items():
+            if model_type in model_types:
+                raise ValueError(
+                    f"{model_type} needs {need}, which FusedMoE lacks. model_type must be one of {', '.join(FAMILIES)}"
+                )
+    raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}, not {settings.get('model_type')!r}")
+
+
+def config_of(settings: dict[str, Any], modality: str = "text") -> MoEConfig:
     """The MoE layers' config, from the content of a model's config.json."""
-    family = family_of(settings)
-    for key, accepted in (_COMMON_FIXED | family.fixed).items():
-        if settings.get(key) is not None:
-            check_choice(key, settings[key], accepted)
+    family, language = family_of(settings, modality), nested_settings(settings)[-1]
+    for key, accepted in family.fixed.items():
+        if language.get(key) is not None:
+            check_choice(key, language[key], accepted)
+    values, spelling = _fields(family, language)
+    try:
+        shared_experts = values.pop("shared_experts", 0)
+        check_int("shared_experts", shared_experts, 0)
+        config = MoEConfig(**values)
+        if not shared_experts:
+            return config
+        # All modalities have the same shared experts, which are as wide as the first one's routed experts.
+        width = config_of(settings).intermediate_size if family.position else config.intermediate_size
+        return replace(config, shared_intermediate_size=shared_experts * width)
+    except (TypeError, ValueError) as error:  # Name the user's key, not our field.
+        raise ValueError(re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), str(error))) from error
+
+
+def _fields(family: Family, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The fields' values, and the keys that they came from."""
     values, spelling = dict(family.defaults), {}
-    for name, keys in (_COMMON_KEYS | family.keys).items():
-        found = {key: settings[key] for key in keys if settings.get(key) is not None}
+    for name, keys in family.keys.items():
+        found = {key: _entry(family, settings[key]) for key in keys if settings.get(key) is not None}
         if found:
             spelling[name], values[name] = next(iter(found.items()))
             if any(value != values[name] for value in list(found.values())[1:]):
@@ -99,16 +78,23 @@ def config_of(settings: dict[str, Any]) -> MoEConfig:
                     f"{nulls[0]} is null, which may mean {json.dumps(off)} or the default, {json.dumps(default)}: "
                     "write one of them"
                 )
-    try:
-        shared_experts = values.pop("shared_experts", 0)
-        check_int("shared_experts", shared_experts, 0)
-        config = MoEConfig(**values)
-        return replace(config, shared_intermediate_size=shared_experts * config.intermediate_size)
-    except (TypeError, ValueError) as error:  # Name the user's key, not our field.
-        raise ValueError(re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), str(error))) from error
+    return values, spelling
+
+
+def _entry(family: Family, value: Any) -> Any:
+    """What a list holds for this modality, or for every layer. Any other list is left for `MoEConfig` to refuse."""
+    if isinstance(value, list) and value:
+        if len(value) == len(family.modalities):
+            return value[family.position]
+        if family.per_layer and value.count(value[0]) == len(value):
+            return value[0]
+    return value
 
 
 def uses_bias(settings: dict[str, Any]) -> bool:
-    used = settings.get("moe_use_aux_free")
-    check_choice("moe_use_aux_free", used, (True, False, None))
-    return used is not False and family_of(settings).bias is not None
+    family = family_of(settings)
+    if not family.bias_switch:
+        return bool(family.bias)
+    used = nested_settings(settings)[-1].get(family.bias_switch)
+    check_choice(family.bias_switch, used, (True, False, None))
+    return used is not False

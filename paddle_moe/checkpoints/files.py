@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import math
 import os
 import sys
 from collections.abc import Collection
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 import paddle
 import safetensors
 from huggingface_hub.errors import (
@@ -42,6 +44,7 @@ class CheckpointFiles:
         self._is_local = os.path.isdir(self.source)
         self._revision: str | None = None
         self._shards: dict[str, Any] = {}
+        self._headers: dict[str, dict[str, Any]] = {}
         self._views: dict[str, paddle.Tensor] = {}
         path = self.require(CONFIG)
         self.settings = _read_json(path)
@@ -62,7 +65,10 @@ class CheckpointFiles:
         return f"{self.source}/{CONFIG if name is None else self._shard_of[name]}"
 
     def read(self, name: str) -> paddle.Tensor:
-        """A tensor on the CPU. It is a view of the file, so only the parts that are used get read."""
+        """A tensor on the CPU. It is a view of the file, so only the parts that are used get read.
+
+        E8M0 scales, which Paddle has no type for, come as their bytes.
+        """
         if name not in self._views:  # Paddle aborts when it frees a second view that safetensors made at one address.
             self._views[name] = self._view(name)
         return self._views[name]
@@ -79,7 +85,20 @@ class CheckpointFiles:
             raise ValueError(f"{self.where(name)} has no tensor {name}, though {INDEX} says so") from error
         except AttributeError as error:
             dtype = shard.get_slice(name).get_dtype()
+            if dtype == "F8_E8M0":
+                return self._bytes_of(name)
             raise ValueError(f"{self.where(name)}: {name} is {dtype}, a type that Paddle lacks") from error
+
+    def _bytes_of(self, name: str) -> paddle.Tensor:
+        """A tensor of one-byte entries, as uint8. `safetensors` has checked the header, but does not give offsets."""
+        with self.require(self._shard_of[name]).open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if file.name not in self._headers:
+                self._headers[file.name] = json.loads(file.read(size))
+            entry = self._headers[file.name][name]
+            file.seek(8 + size + entry["data_offsets"][0])
+            values = np.fromfile(file, "uint8", math.prod(entry["shape"]))
+        return paddle.to_tensor(values.reshape(entry["shape"]), place=paddle.CPUPlace())
 
     def require(self, name: str) -> Path:
         """A file of the checkpoint, downloaded if need be."""

@@ -7,13 +7,14 @@ import paddle
 
 from paddle_moe import extension, places
 from paddle_moe.checkpoints.block import Block, find_blocks
-from paddle_moe.checkpoints.encodings import encodings_of
 from paddle_moe.checkpoints.families import config_of, family_of, uses_bias
 from paddle_moe.checkpoints.files import CheckpointFiles
+from paddle_moe.checkpoints.linear import refuse_strangers
 from paddle_moe.checkpoints.matrix import Matrix
+from paddle_moe.checkpoints.methods import encodings_of
 from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import check_int
-from paddle_moe.formats import Experts, WeightFormat
+from paddle_moe.formats import FORMATS, Experts, WeightFormat
 from paddle_moe.formats.fp8 import BLOCK
 
 # A stored kind, and another format that takes its tensors as they are.
@@ -31,11 +32,22 @@ class StoredLayer:
         block: Its tensors as they are stored.
     """
 
-    def __init__(self, weights: Weights, prefix: str, device: paddle.base.core.Place | None = None) -> None:
+    def __init__(
+        self, weights: Weights, prefix: str, device: paddle.base.core.Place | None = None, modality: str = "text"
+    ) -> None:
+        settings = weights.settings
         with blaming_settings(weights):
-            self.config, self._uses_bias = config_of(weights.settings), uses_bias(weights.settings)
-            encodings = encodings_of(weights.settings)
-        self.block = Block(weights, prefix, family_of(weights.settings), self.config, encodings)
+            self.config, self._uses_bias = config_of(settings, modality), uses_bias(settings)
+            configs = {name: config_of(settings, name) for name in family_of(settings).modalities or [modality]}
+            encodings = encodings_of(settings)
+        blocks, first_expert = {}, 0
+        for name, config in configs.items():  # All, so that every tensor is accounted for.
+            family = family_of(settings, name)
+            if name == modality or any(prefix + router in weights.names for router in family.router):
+                blocks[name] = Block(weights, prefix, family, config, encodings, first_expert)
+            first_expert += config.num_experts
+        self.block = blocks[modality]
+        refuse_strangers(weights, self.block.names.difference(*(block.known for block in blocks.values())))
         self._weights = weights
         self._name, self._device = f"{weights.source}: {prefix}".rstrip(":. "), device or places.default_place()
 
@@ -51,6 +63,11 @@ class StoredLayer:
         if others:
             raise ValueError(
                 f"{self._name} has experts in {first} and in {' and '.join(others)}, but a layer has one format. "
+                'Pass weight_format: "bf16" loses least.'
+            )
+        if first not in FORMATS:
+            raise ValueError(
+                f"{self._name} has experts in {first}, which no layer holds as they are. "
                 'Pass weight_format: "bf16" loses least.'
             )
         if self._is_calibrated() and extension.capability(paddle.empty([1], "uint8", device=self._device)) == 100:
@@ -117,12 +134,12 @@ def _decoded(gate: Matrix, up: Matrix, down: Matrix) -> tuple[paddle.Tensor, pad
 
 def _in_format(weight_format: WeightFormat, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
     kind = gate.kind
-    if kind == up.kind == down.kind and gate.tensors[0].dtype == up.tensors[0].dtype:
+    is_kept = kind in ("bf16", weight_format.name) or (kind, weight_format.name) in _COMPATIBLE
+    if is_kept and kind == up.kind == down.kind and gate.tensors[0].dtype == up.tensors[0].dtype:
         stored = *(paddle.concat(halves) for halves in zip(gate.tensors, up.tensors, strict=True)), *down.tensors
         if kind == "bf16":
             return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in stored))
-        if kind == weight_format.name or (kind, weight_format.name) in _COMPATIBLE:
-            return Experts.among(dict(zip(Experts.names(weight_format), stored, strict=True)))
+        return Experts.among(dict(zip(Experts.names(weight_format), stored, strict=True)))
     return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in _decoded(gate, up, down)))
 
 
@@ -144,15 +161,16 @@ def moe_blocks(files: CheckpointFiles) -> dict[int, str]:
     if blocks := find_blocks(files, family):
         return blocks
     raise ValueError(
-        f"{files.source} has no MoE layer: no tensor is named model.layers.N.{family.block}.{family.router}"
+        f"{files.source} has no MoE layer: no tensor is named model.layers.N.{family.block}.{family.router[0]}"
     )
 
 
-def open_layer(source: str | os.PathLike[str], index: int) -> StoredLayer:
+def open_layer(source: str | os.PathLike[str], index: int, modality: str = "text") -> StoredLayer:
+    """`modality` is "vision" for the experts that ERNIE-4.5-VL has for image tokens."""
     check_int("layer", index, 0)
     files = CheckpointFiles(source)
     blocks = moe_blocks(files)
     if index not in blocks:
         layers = ", ".join(map(str, blocks))
         raise ValueError(f"{files.source}: layer {index} is dense or does not exist. The MoE layers are {layers}.")
-    return StoredLayer(files, blocks[index])
+    return StoredLayer(files, blocks[index], modality=modality)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import paddle
 
-from paddle_moe.checkpoints.encodings import KNOWN, Encoding, Part, encodings_of
+from paddle_moe.checkpoints.encodings import KNOWN, Encoding, Part
 from paddle_moe.checkpoints.matrix import Matrix, grid
+from paddle_moe.checkpoints.methods import encodings_of
 from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import FP8, dtype_name
 
@@ -75,11 +76,18 @@ class StoredMatrix:
         """In the encoding that explains most of the tensors. `locate` finds the tensor that has a suffix."""
         locate = functools.cache(locate)
         whole = [encoding for encoding in encodings if all(locate(part.suffix) for part in encoding.parts)]
-        if not whole:
-            return None
-        encoding = max(whole, key=lambda encoding: len(encoding.parts))
-        parts = filter(None, (*encoding.parts, encoding.input_scale))
-        return cls(weights, encoding, {part.suffix: found for part in parts if (found := locate(part.suffix))}, shape)
+        most, candidates = max((len(encoding.parts) for encoding in whole), default=0), []
+        for encoding in whole:
+            if len(encoding.parts) == most:
+                suffixes = [part.suffix for part in (*encoding.parts, encoding.input_scale) if part]
+                sources = {suffix: found for suffix in (*suffixes, *encoding.unused) if (found := locate(suffix))}
+                candidates.append(cls(weights, encoding, sources, shape))
+        if len(candidates) < 2:
+            return next(iter(candidates), None)
+        best = max(candidates, key=cls._count_fitting)
+        for part in best._encoding.parts:
+            best._read_checked(part)
+        return best
 
     @property
     def kind(self) -> str:
@@ -88,13 +96,13 @@ class StoredMatrix:
     def read(self, index: int | None = None) -> Matrix:
         """Its codes are views of the stored tensors."""
         parts = self._encoding.parts
-        tensors = tuple(self._read(part, index) for part in parts)
+        tensors = self._encoding.assemble(self._shape, *(self._read(part, index) for part in parts))
         return Matrix(self._where(parts[0]), self.kind, self._shape, tensors)
 
     @property
     def is_calibrated(self) -> bool:
         part = self._encoding.input_scale
-        return self.kind == "nvfp4" and part is not None and part.suffix in self._sources
+        return part is not None and part.suffix in self._sources
 
     def input_scale(self, index: int | None = None) -> float:
         """amax / 2688 of a calibrated matrix's input."""
@@ -111,28 +119,40 @@ class StoredMatrix:
 
     def _shapes(self, part: Part) -> list[list[int]]:
         source, entries = self._sources[part.suffix], self._grid(part)
-        shapes = [entries[::-1] if source.in_out else entries]
+        shapes = [entries[::-1] if source.in_out != part.transposed else entries]
         if None in part.cell:  # Tools leave out the axes that one entry spans, or some of them.
             shapes += [[size for size, step in zip(entries, part.cell, strict=True) if step], [max(entries)]]
         return [[source.count_stacked, *shape] for shape in shapes] if source.count_stacked else shapes
 
-    def _read(self, part: Part, index: int | None) -> paddle.Tensor:
+    def _count_fitting(self) -> int:
+        """How many of its tensors' dtypes and shapes are right, before the first that is not."""
+        facts = []
+        for part in self._encoding.parts:
+            tensor = self._weights.read(self._sources[part.suffix].name)
+            facts += [tensor.dtype in part.dtypes, tensor.shape in self._shapes(part)]
+        return [*facts, False].index(False)
+
+    def _read_checked(self, part: Part) -> paddle.Tensor:
         source, rows, step = self._sources[part.suffix], self._shape[0], part.cell[0]
         if source.half is not None and step and rows % step:
             raise ValueError(
                 f"{self._where(part)} joins gate and up, so their width must be a multiple of {step}, not {rows}"
             )
-        tensor = read_checked(self._weights, source.name, part.dtypes, *self._shapes(part))
-        tensor = tensor.view("uint8") if tensor.dtype in (FP8, paddle.int8) else tensor  # Paddle has more ops for it.
+        return read_checked(self._weights, source.name, part.dtypes, *self._shapes(part))
+
+    def _read(self, part: Part, index: int | None) -> paddle.Tensor:
+        source, rows, step = self._sources[part.suffix], self._shape[0], part.cell[0]
+        stored = self._read_checked(part)
+        tensor = stored.view("uint8") if stored.dtype in (FP8, paddle.int8) else stored  # Paddle has more ops for it.
         tensor = tensor[index] if source.count_stacked else tensor
         if None in part.cell:
             tensor = tensor.reshape(self._grid(part))
-        elif source.in_out:
+        elif source.in_out != part.transposed:
             tensor = tensor.T
         if source.half is not None and step:
             tensor = tensor[source.half * rows // step : (source.half + 1) * rows // step]
         try:
-            return part.convert(tensor)
+            return part.convert(tensor, stored.dtype)
         except ValueError as error:
             raise ValueError(f"{self._where(part)} {error}") from error
 

@@ -10,9 +10,15 @@ from paddle_moe import places
 from paddle_moe.backends.finite import check_finite
 from paddle_moe.formats import fp8, nvfp4
 from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.tensors import look_up
 
 # The rows and columns of weights that one entry of a tensor covers. None stands for all of them.
 Cell = tuple[int | None, int | None]
+
+MX_BLOCK = 32
+_GROUP = -1  # in a cell: as many columns as the tensor's shape implies
+_EXPONENT_VALUES = [2.0 ** (exponent - 127) for exponent in range(255)] + [math.nan]
+_NIBBLES = [[byte % 16, byte // 16] for byte in range(256)]
 
 
 class Kind(NamedTuple):
@@ -21,6 +27,22 @@ class Kind(NamedTuple):
     cells: tuple[Cell, ...]  # of each tensor
     decode: Callable[..., paddle.Tensor]
     e4m3: int | None = None  # which tensor holds e4m3 codes, as uint8
+
+
+def exponent_values(exponents: paddle.Tensor) -> paddle.Tensor:
+    """uint8 E8M0 codes as float32."""
+    with places.as_default(exponents.place):
+        return look_up(_EXPONENT_VALUES, exponents)
+
+
+def _mxfp4(codes: paddle.Tensor, exponents: paddle.Tensor) -> paddle.Tensor:
+    scales = exponent_values(exponents).repeat_interleave(MX_BLOCK // nvfp4.BLOCK, 1)
+    return nvfp4.dequantize_rows(codes, scales[:, : 2 * codes.shape[1] // nvfp4.BLOCK])
+
+
+def _grouped(codes: paddle.Tensor, scales: paddle.Tensor, zeros: paddle.Tensor) -> paddle.Tensor:
+    levels = codes.astype("float32").reshape([*scales.shape, -1]) - zeros.astype("float32").unsqueeze(2)
+    return (levels * scales.unsqueeze(2)).flatten(1)
 
 
 _FP8 = Kind(((1, 1), (BLOCK, BLOCK)), lambda codes, scales: fp8.dequantize(codes[None], scales[None])[0], 0)
@@ -34,6 +56,15 @@ KINDS = {
         lambda codes, scales, overall: nvfp4.dequantize_rows(codes, fp8.code_values(scales)) * overall,
         1,
     ),
+    "int8": Kind(((1, 1), (1, None)), lambda codes, scales: codes.astype("float32") * scales),
+    "fp8_channel": Kind(((1, 1), (1, None)), lambda codes, scales: fp8.code_values(codes) * scales, 0),
+    # Four-bit codes have the even element in a byte's low half. MXFP4's scales are E8M0 codes.
+    "mxfp4": Kind(((1, 2), (1, MX_BLOCK)), _mxfp4),
+    # Unsigned codes, scales and uint8 zero points, in groups whose size divides 128.
+    "int4": Kind(
+        ((1, 2), (1, _GROUP), (1, _GROUP)), lambda codes, *others: _grouped(look_up(_NIBBLES, codes), *others)
+    ),
+    "int8_group": Kind(((1, 1), (1, _GROUP), (1, _GROUP)), _grouped),
 }
 
 
@@ -59,7 +90,7 @@ class Matrix(NamedTuple):
         """Some rows (axis 0) or columns (axis 1), as views. They must start where the scales' blocks do."""
         tensors = []
         for tensor, cell in zip(self.tensors, KINDS[self.kind].cells, strict=True):
-            if step := cell[axis]:
+            if step := self.shape[1] // tensor.shape[1] if cell[axis] == _GROUP else cell[axis]:
                 if part.start % step:
                     raise ValueError(
                         f"{self.name} has scales for blocks of {step}, so it cannot be cut at {part.start}"

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,18 @@ import paddle
 import safetensors.paddle
 
 from paddle_moe.checkpoints import engines, export
-from paddle_moe.checkpoints.block import mlp_name
+from paddle_moe.checkpoints.block import layer_prefix
 from paddle_moe.checkpoints.companions import companions
 from paddle_moe.checkpoints.destination import filling
 from paddle_moe.checkpoints.families import family_of, uses_bias
+from paddle_moe.checkpoints.family_rows import USUAL_PROJECTIONS
 from paddle_moe.checkpoints.files import CONFIG, INDEX, CheckpointFiles
 from paddle_moe.checkpoints.layer import StoredLayer, moe_blocks
 from paddle_moe.checkpoints.linear import read_linear
 from paddle_moe.checkpoints.matrix import Matrix
+from paddle_moe.checkpoints.methods import quantization_of
 from paddle_moe.checks import check_choice
+from paddle_moe.formats.fp8 import BLOCK
 
 Tensors = dict[str, paddle.Tensor]
 
@@ -42,8 +45,10 @@ class Quantizer:
         files = self._files = CheckpointFiles(source)
         self._format, blocks, self._family = weight_format, moe_blocks(files), family_of(files.settings)
         already = ValueError(f"{files.source} is already quantised: start from the model's 16-bit checkpoint")
-        if files.settings.get("quantization_config") or any(name.endswith(_QUANTISED) for name in files.names):
+        if quantization_of(files.settings) or any(name.endswith(_QUANTISED) for name in files.names):
             raise already
+        if self._family.modalities:
+            raise ValueError(f"{files.source} has experts for each modality, which quantize does not write")
         self.layers = {index: StoredLayer(files, prefix) for index, prefix in blocks.items()}
         if any(layer.kinds != {"bf16"} for layer in self.layers.values()):
             raise already
@@ -52,6 +57,9 @@ class Quantizer:
                 f"{files.source} has Paddle's layout: give the model's Hugging Face checkpoint, or load this one "
                 "with FusedMoE.from_pretrained, which quantises as it reads"
             )
+        width = next(iter(self.layers.values())).config.shared_intermediate_size
+        if weight_format == "fp8" and self._family.shared_joined and width % BLOCK:
+            raise ValueError(f"{files.where()}: this shared expert must be a multiple of {BLOCK} wide, not {width}")
         self.companions = companions(files)
 
     def write(
@@ -96,12 +104,24 @@ class Quantizer:
         names: dict[int, list[str]] = defaultdict(list, {index: [] for index in self.layers})
         for name in self._files.names:
             if name not in in_blocks:
-                layer = re.search(r"\blayers\.(\d+)\.", name)
+                layer = re.search(r"\b(?:layers|blocks)\.(\d+)\.", name)
                 names[int(layer[1]) if layer else -1].append(name)
         return dict(sorted(names.items()))
 
     def _prefix(self, index: int) -> str:
-        return f"{self.layers[index].block.prefix.rsplit('.', 2)[0]}.{self._family.block}."
+        return f"{layer_prefix(self.layers[index].block.prefix)}{self._family.block}."
+
+    def _named(self, index: int, expert: int | None, matrices: list[Matrix]) -> dict[str, Matrix]:
+        """Under the names that the family's releases have."""
+        family, prefix = self._family, self._prefix(index)
+        modules: Sequence[str] = family.projections
+        if expert is not None:
+            mlp = f"{prefix}experts.{expert}"
+        else:
+            mlp = (layer_prefix(prefix) if family.shared_beside else prefix) + family.shared[0]
+            modules = family.shared_joined or USUAL_PROJECTIONS
+            matrices = [export.joined(*matrices[:2]), matrices[2]] if family.shared_joined else matrices
+        return {f"{mlp}.{module}": matrix for module, matrix in zip(modules, matrices, strict=True)}
 
     def _outside_experts(self, index: int, names: list[str]) -> Tensors:
         tensors = {name: self._files.read(name) for name in names}
@@ -112,9 +132,9 @@ class Quantizer:
                 tensors |= export.named_tensors(name, matrix)
         if index in self.layers:
             block = self.layers[index].block
-            tensors[self._prefix(index) + self._family.router] = block.router().load(paddle.CPUPlace()).tensors[0]
+            tensors[self._prefix(index) + self._family.router[0]] = block.router().load(paddle.CPUPlace()).tensors[0]
             if block.has_bias or uses_bias(self._files.settings):
-                tensors[f"{self._prefix(index)}{self._family.bias}"] = block.bias()
+                tensors[self._prefix(index) + self._family.bias[0]] = block.bias()
         return tensors
 
     def _experts(self, index: int, on_expert: Callable[[], object]) -> tuple[Tensors, float]:
@@ -123,8 +143,9 @@ class Quantizer:
         for expert in layer.block.experts:
             matrices = layer.matrices(expert)
             quantized = export.quantize_expert(self._format, *matrices)
-            for projection, matrix, rounded in zip(self._family.projections, matrices, quantized, strict=True):
-                tensors |= export.named_tensors(f"{self._prefix(index)}{mlp_name(expert)}.{projection}", rounded)
+            for name, rounded in self._named(index, expert, quantized).items():
+                tensors |= export.named_tensors(name, rounded)
+            for matrix, rounded in zip(matrices, quantized, strict=True):
                 lost, total = _add_squares(lost, total, matrix, rounded)
             on_expert()
         return tensors, math.sqrt(lost / total) if total else 0.0

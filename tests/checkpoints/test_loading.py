@@ -446,7 +446,7 @@ def test_damaged_files_name_the_cause(folder, words):
         ({"scoring_func": "sigmoid", "moe_gate_act": "softmax"}, "config.json: .* must agree"),
         ({"moe_group_experts": True}, "config.json: moe_group_experts must be False"),
         ({"model_type": "llama"}, "config.json: model_type must be one of"),
-        ({"quantization_config": {"quant_method": "awq"}}, "config.json: .*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "config.json: .*hqq"),
         ({"quantization_config": {"moe_quant_type": "w4a8"}}, "config.json: .*w4a8"),
         ({"quantization_config": FP8_CONFIG | {"activation_scheme": "static"}}, "config.json: .*static"),
         ({"quantization_config": FP8_CONFIG | {"weight_block_size": [1, 32]}}, "config.json: .*weight_block_size"),
@@ -464,7 +464,7 @@ def test_a_config_that_cannot_be_obeyed_names_the_cause(folder, changes, words):
         ({"experts.3.up_proj.weight": None}, "experts.3 holds down_proj.weight, gate_proj.weight, but"),
         ({"experts.3.up_proj.pre_quant_scale": torch.ones(128)}, "pre_quant_scale has no place"),
         ({"experts.3.up_proj.weight": torch.ones(144, 128).to(torch.float8_e4m3fn)}, "not float8_e4m3fn"),
-        ({"experts.3.up_proj.weight": torch.ones(144, 128).to(torch.float8_e8m0fnu)}, "is F8_E8M0"),
+        ({"experts.3.up_proj.weight": torch.ones(144, 128).to(torch.float8_e4m3fnuz)}, "is F8_E4M3FNUZ"),
         ({"moe_statics.e_score_correction_bias": None}, "has no tensor .*e_score_correction_bias"),
     ],
 )

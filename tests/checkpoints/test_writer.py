@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -25,6 +26,7 @@ from tests.equipment.checkpoint_cases import (
     run_tool,
     write_tensors,
 )
+from tests.equipment.family_cases import MODEL_TYPES, make_family_model, model_class
 from tests.equipment.moe_cases import array, assert_matches, relative_error, tokens
 from tests.equipment.op_checks import assert_same_bits
 
@@ -33,6 +35,8 @@ ERRORS = {"fp8": 0.0265, "nvfp4": 0.081}
 MODELS = {model_type: (model_type, WHOLE_BLOCKS) for model_type in FAMILIES}
 # `transformers` takes two scales for two equal halves of these widths.
 MODELS["short_blocks"] = ("ernie4_5_moe", {"hidden_size": 192, "moe_intermediate_size": 240})
+WRITTEN = sorted({*MODEL_TYPES, *MODELS} - {"ernie4_5_vl_moe"})
+STACKED_FAMILIES = ("aria", "granitemoe", "lara_mini", "mistral", "qwen3_vl_moe")
 
 
 def quantize(source, dest, *options):
@@ -53,10 +57,10 @@ def files_under(folder):
 def read_back(tmp_path_factory):
     paddle.set_device("cpu")
     root = tmp_path_factory.mktemp("written")
-    for name, (model_type, changes) in MODELS.items():
-        model = make_model(model_type, **changes).bfloat16()
-        model.save_pretrained(root / name, save_original_format=model_type != "mixtral")
-        for weight_format in ERRORS:
+    for name in WRITTEN:
+        model = make_model(MODELS[name][0], **MODELS[name][1]) if name in MODELS else make_family_model(name)
+        model.bfloat16().save_pretrained(root / name, save_original_format=name != "mixtral")
+        for weight_format in ERRORS if name in FAMILIES else ["fp8"]:
             assert quantize(root / name, root / f"{name}-{weight_format}", "--format", weight_format) == 0
     run_tool("quantizers", "quantizers.py", "read", *root.glob("*-*"))
     return root
@@ -64,27 +68,43 @@ def read_back(tmp_path_factory):
 
 def restored_logits(source, dest):
     """Of the source's model, with each weight replaced by what our own reader makes of the quantised one."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    files = checkpoints.CheckpointFiles(dest)
+    config, files = transformers.AutoConfig.from_pretrained(source), checkpoints.CheckpointFiles(dest)
+    model = model_class(config).from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+
+    def put(weight, values):
+        weight.copy_(torch.tensor(array(values)))
+
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and f"{name}.weight_scale_inv" in files.names:
-            module.weight.copy_(torch.tensor(array(checkpoints.read_linear(files, name, module.weight.shape).decode())))
-        elif name.endswith(".experts"):
-            stored = checkpoints.open_layer(dest, int(name.split(".")[2]))
+        if name.endswith(".experts"):
+            stored = checkpoints.open_layer(dest, int(name.split(".")[-3]))
             for index in range(stored.config.num_experts):
-                matrices = (torch.tensor(array(matrix)) for matrix in stored.float_expert(index))
-                module.gate_up_proj[index], module.down_proj[index] = matrices
-    return model(torch.arange(1, 32)[None]).logits[0].numpy()
+                gate_up, down = stored.float_expert(index)
+                put(module.gate_up_proj[index], gate_up), put(module.down_proj[index], down)
+        elif re.search(r"\.shared_(experts?|mlp)$", name):
+            matrices = checkpoints.open_layer(dest, int(name.split(".")[-3])).matrices(None)
+            for linear, matrix in zip([module.gate_proj, module.up_proj, module.down_proj], matrices, strict=True):
+                put(linear.weight, matrix.decode())
+        elif isinstance(module, torch.nn.Linear) and f"{name}.weight_scale_inv" in files.names:
+            put(module.weight, checkpoints.read_linear(files, name, module.weight.shape).decode())
+    return getattr(model, "thinker", model)(input_ids=torch.arange(1, 32)[None], use_cache=False).logits[0].numpy()
 
 
-@pytest.mark.parametrize("weight_format", ERRORS)
-@pytest.mark.parametrize("name", MODELS)
-def test_transformers_gives_the_right_logits_or_refuses(read_back, name, weight_format):
-    folder = read_back / f"{name}-{weight_format}"
-    if weight_format == "nvfp4" or name == "granitemoe":
+@pytest.mark.parametrize("name", [f"{name}-nvfp4" for name in FAMILIES] + [f"{name}-fp8" for name in WRITTEN])
+def test_transformers_gives_the_right_logits_or_refuses(read_back, name):
+    folder, (source, weight_format) = read_back / name, name.split("-")
+    if weight_format == "nvfp4" or source.startswith(STACKED_FAMILIES):
         assert "none, since transformers" in (folder / "refusal.txt").read_text()
+    elif source == "unlimited_ocr" and (folder / "refusal.txt").exists():  # It cannot dequantise beside this tower.
+        assert "qkv_proj" in (folder / "refusal.txt").read_text()
     else:
-        assert relative_error(np.load(folder / "logits.npy"), restored_logits(read_back / name, folder)) < 1e-4
+        assert relative_error(np.load(folder / "logits.npy"), restored_logits(read_back / source, folder)) < 1e-4
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_every_family_s_layer_loads_again(read_back, name):
+    ours, exact = (FusedMoE.from_pretrained(read_back / folder, 1) for folder in (f"{name}-fp8", name))
+    x = tokens(ours.config, 16)
+    assert ours.weight_format == "fp8" and relative_error(array(ours(x)), array(exact(x))) < 0.08
 
 
 @pytest.mark.parametrize("weight_format", ERRORS)
@@ -102,12 +122,13 @@ def test_the_experts_have_the_values_that_the_formats_tools_give_them(read_back,
 
 
 def save_and_quantize(tmp_path, model_type, **changes):
-    make_model(model_type, **changes).bfloat16().save_pretrained(tmp_path / "source")
+    model = make_model(model_type, **changes) if model_type in FAMILIES else make_family_model(model_type)
+    model.bfloat16().save_pretrained(tmp_path / "source")
     assert quantize(tmp_path / "source", tmp_path / "dest") == 0
     return read_tensors(tmp_path / "dest"), json.loads((tmp_path / "dest/config.json").read_text())
 
 
-@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "glm4_moe", "qwen3_moe"])
 def test_fastdeploy_finds_scales_for_every_projection(tmp_path, device, model_type):
     """Its loader takes `torch_dtype` for the Hugging Face layout, and version 2.4 obeys no list of exclusions."""
     paddle.set_device(device)
@@ -138,6 +159,21 @@ def test_granite_s_experts_are_written_one_by_one_as_sglang_reads_them(tmp_path)
     experts = {f"experts.{index}.{name}_proj" for index in range(8) for name in ("gate", "up", "down")}
     expected = {f"{prefix}{name}.{part}" for name in experts for part in ("weight", "weight_scale_inv")}
     assert {name for name in written if name.startswith(prefix)} == expected | {f"{prefix}router.layer.weight"}
+
+
+@pytest.mark.parametrize("weight_format", ERRORS)
+def test_granite_s_shared_expert_keeps_its_joined_matrix(tmp_path, weight_format):
+    make_family_model("granitemoehybrid").bfloat16().save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "dest", "--format", weight_format) == 0
+    assert any(".1.shared_mlp.input_linear.weight_scale" in name for name in read_tensors(tmp_path / "dest"))
+    ours, exact = (checkpoints.open_layer(tmp_path / name, 1).float_expert(None) for name in ("dest", "source"))
+    for pair in zip(ours, exact, strict=True):
+        assert relative_error(*map(array, pair)) == pytest.approx(ERRORS[weight_format], rel=0.05)
+
+
+def test_two_sets_of_experts_are_refused(tmp_path, capsys):
+    make_family_model("ernie4_5_vl_moe").save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "dest") == 1 and "each modality" in capsys.readouterr().err
 
 
 def test_short_blocks_have_one_scale_with_all_that_engines_join_to_them(tmp_path, device):

@@ -1,0 +1,107 @@
+"""Integer codes that AWQ, GPTQ and compressed-tensors pack into 32-bit words.
+
+A weight is (code - zero point) * scale, with a scale and a zero point for each group of inputs. `group` is its size,
+or None for all inputs.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+
+from paddle_moe.checkpoints.encodings import SCALE_TYPES, Encoding, Part, Tensors, scale_values
+from paddle_moe.formats.fp8 import BLOCK
+
+_WORDS = (paddle.int32,)
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight output channels
+
+
+def _on_host(array: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(array), place=paddle.CPUPlace())
+
+
+def _unpack_rows(words: paddle.Tensor, bits: int, order: Sequence[int], offset: int = 0) -> np.ndarray:
+    """uint8 fields of words that each hold several rows. `offset` is added to the whole word, carries and all."""
+    unsigned = words.contiguous().numpy().view("uint32") + np.uint32(offset)
+    shifts = bits * np.array(order, "uint32")[:, None]
+    return (unsigned[:, None] >> shifts & (1 << bits) - 1).astype("uint8").reshape(-1, words.shape[1])
+
+
+def _bytes(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    """Words that each hold several columns, the first in their lowest bits, are our layout already."""
+    return words.contiguous().view("uint8")
+
+
+def _awq_codes(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    codes = _unpack_rows(words, 4, _AWQ_ORDER)
+    return _on_host(codes[:, 0::2] | codes[:, 1::2] << 4)
+
+
+def _zero_points(suffix: str, bits: int, group: int | None, order: Sequence[int] = (), offset: int = 0) -> Part:
+    def convert(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+        return _on_host(_unpack_rows(words, bits, order or range(32 // bits), offset))
+
+    return Part(suffix, _WORDS, (32 // bits, group), convert)
+
+
+def _group_indices(group: int | None) -> Part:
+    def check(indices: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+        count = indices.shape[1]
+        if (indices.numpy() != np.arange(count) // (group or count)).any():
+            raise ValueError("reorders the inputs, as GPTQ's desc_act does: we read only groups of adjacent inputs")
+        return indices
+
+    return Part("g_idx", (paddle.int32, paddle.int64), (None, 1), check)
+
+
+def _assemble(
+    bits: int,
+    group: int | None,
+    shape: tuple[int, int],
+    codes: paddle.Tensor,
+    scales: paddle.Tensor,
+    zeros: paddle.Tensor | None = None,
+    indices: paddle.Tensor | None = None,
+) -> Tensors:
+    """Splits groups into equal ones that divide 128, so that ranks can cut the matrix between them."""
+    (rows, depth), size = shape, group or shape[1]
+    groups = np.arange(0, depth, math.gcd(size, depth, BLOCK)) // size
+    points = np.full(scales.shape, 1 << bits - 1, "uint8") if zeros is None else zeros.numpy()[:rows]
+    return codes[:, : depth * bits // 8], _on_host(scales.contiguous().numpy()[:, groups]), _on_host(points[:, groups])
+
+
+def _signed(shape: tuple[int, int], codes: paddle.Tensor, scales: paddle.Tensor) -> Tensors:
+    return _on_host((codes.numpy()[:, : shape[1]] ^ 0x80).view("int8")), scales
+
+
+def _encoding(bits: int, group: int | None, *parts: Part) -> Encoding:
+    return Encoding("int4" if bits == 4 else "int8_group", parts, assemble=functools.partial(_assemble, bits, group))
+
+
+def _transposed(bits: int, group: int | None, codes: Part, *others: Part) -> Encoding:
+    parts = codes, Part("scales", SCALE_TYPES, (1, group), scale_values), *others
+    return _encoding(bits, group, *(part._replace(transposed=True) for part in parts))
+
+
+def awq(group: int | None) -> list[Encoding]:
+    codes = Part("qweight", _WORDS, (8, 1), _awq_codes)
+    return [_transposed(4, group, codes, _zero_points("qzeros", 4, group, _AWQ_ORDER))]
+
+
+def gptq(bits: int, group: int | None, is_v2: bool) -> list[Encoding]:
+    """The first version stores each zero point less one."""
+    codes = Part("qweight", _WORDS, (1, 32 // bits), _bytes)
+    zeros = _zero_points("qzeros", bits, group, offset=0 if is_v2 else 0xFFFFFFFF // ((1 << bits) - 1))
+    return [_transposed(bits, group, codes, zeros, *indices) for indices in ([], [_group_indices(group)])]
+
+
+def compressed(bits: int, group: int | None, is_symmetric: bool) -> Encoding:
+    codes = Part("weight_packed", _WORDS, (1, 32 // bits), _bytes)
+    scales = Part("weight_scale", SCALE_TYPES, (1, group), scale_values)
+    if not is_symmetric:
+        return _encoding(bits, group, codes, scales, _zero_points("weight_zero_point", bits, group))
+    if bits == 8 and group is None:
+        return Encoding("int8", (codes, scales), assemble=_signed)
+    return _encoding(bits, group, codes, scales)
