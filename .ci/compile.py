@@ -28,7 +28,7 @@ def disassemble(path: Path) -> str:
 
 
 def check_sm100(folder: Path) -> None:
-    for source in sorted([*extension.SOURCES.glob("tcgen05/*.cu"), *extension.SOURCES.glob("sm100/*.cu")]):
+    for source in sorted(extension.SOURCES.glob("gemm/sm100/**/*.cu")):
         name = source.relative_to(extension.SOURCES)
         code = disassemble(folder / f"{name}.o")
         if "__global__" in source.read_text() and "Function :" not in code:

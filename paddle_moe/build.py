@@ -24,7 +24,7 @@ from paddle_moe.requirements import installed_gpus
 
 LEAST_CUDA = (12, 6)
 _LEAST = ".".join(map(str, LEAST_CUDA))
-TCGEN05_TARGET = "100a"  # the only one for which custom_ops/tcgen05 is compiled
+TCGEN05_TARGET = "100a"  # the only one for which custom_ops/gemm/sm100/tcgen05 is compiled
 BUILD_TOOLS = ("ninja", "nvidia-cutlass==4.2.0.0", "setuptools>=77")  # the `build` extra of pyproject.toml
 
 
@@ -168,7 +168,9 @@ def _ninja_file(targets: list[str]) -> str:
     lines += ["  description = $out"]
     objects: dict[str, list[str]] = {"cu": [], "cc": []}
     for rule, names in objects.items():
-        for source in sorted(SOURCES.glob(f"*/*.{rule}")):
+        for source in sorted(SOURCES.rglob(f"*.{rule}")):
+            if source.parent.name == "cpu":  # pip compiles those, without CUDA
+                continue
             if (own_rule := "tcgen05" if source.parent.name == "tcgen05" else rule) in commands:
                 names.append(f"{source.relative_to(SOURCES)}.o")
                 lines.append(f"build {names[-1]}: {own_rule} {escaped(source)}")

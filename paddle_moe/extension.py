@@ -35,7 +35,7 @@ def environment() -> str:
 
 
 def sources_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*/*.*")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.*")))).hexdigest()
 
 
 def is_built() -> bool:

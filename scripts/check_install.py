@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # Enough for a library that loads: the module itself, and one kernel.
-FEW_SOURCES = ("runtime/binding.cc", "parallel/masked.cu")
+FEW_SOURCES = ("runtime/binding.cc", "quant/split_bf16.cu")
 LOAD = "from paddle_moe import extension; extension.kernels()"
 
 
@@ -70,8 +70,8 @@ class Environment:
 
 
 def keep_few_sources(sources: Path) -> None:
-    for path in [*sources.glob("*/*.cc"), *sources.glob("*/*.cu")]:
-        if str(path.relative_to(sources)) not in FEW_SOURCES:
+    for path in [*sources.rglob("*.cc"), *sources.rglob("*.cu")]:
+        if str(path.relative_to(sources)) not in FEW_SOURCES and path.parent.name != "cpu":
             path.unlink()
 
 

@@ -65,8 +65,9 @@ struct Params {
   bool keys_appended;      // key_counts leaves out one new key for each query
   float scale_log2;        // the softmax scale times log2(e)
   int window_left, window_right;
-  void* out;   // [tokens, heads, head_dim]
-  float* lse;  // null, [heads, tokens] with query_offsets, else [sequences, heads, max_queries]
+  bool top_left;  // The first query lines up with the first key, and not the last with the last.
+  void* out;      // [tokens, heads, head_dim]
+  float* lse;     // null, [heads, tokens] with query_offsets, else [sequences, heads, max_queries]
   // Sequences of up to this many queries go to the decode kernel, and the others to a prefill kernel.
   int decode_queries;
 

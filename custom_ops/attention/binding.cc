@@ -7,7 +7,7 @@
 namespace paddle_moe::attention {
 namespace {
 
-using OptionalShape = paddle::optional<Shape>;
+constexpr int kTopLeft = -2;  // as `window_left`; TOP_LEFT in paddle_moe/reference/attention.py
 
 int64_t StrideBytes(const Tensor& tensor, int axis) {
   const int64_t item_bytes = phi::SizeOf(tensor.dtype());
@@ -23,7 +23,7 @@ Tensor WithAlignedHeads(const Tensor& tensor) {
   for (int axis = 0; axis < last; ++axis) {
     is_usable &= StrideBytes(tensor, axis) > 0 && StrideBytes(tensor, axis) % 16 == 0;
   }
-  return is_usable ? tensor : Packed(tensor);
+  return is_usable ? tensor : Aligned(tensor);
 }
 
 // [tokens, heads, head_dim] or [batch, length, heads, head_dim], as one block of rows.
@@ -36,7 +36,7 @@ struct Tokens {
     const Shape shape = tensor.shape();
     const bool is_batched = shape.size() == 4;
     if (is_batched && shape[0] > 1 && shape[1] > 1 && tensor.strides()[0] != shape[1] * tensor.strides()[1]) {
-      tensor = Packed(tensor);
+      tensor = Aligned(tensor);
     }
     count = shape[0] * (is_batched ? shape[1] : 1);
     const int64_t row_bytes = StrideBytes(tensor, is_batched && shape[1] > 1 ? 1 : 0);
@@ -54,9 +54,9 @@ struct CacheTensors {
                const OptionalTensor& key_scale, const OptionalTensor& value_scale, bool heads_first)
       : k(WithAlignedHeads(keys)),
         v(WithAlignedHeads(values)),
-        table(Packed(block_table)),
-        k_scale(Packed(key_scale)),
-        v_scale(Packed(value_scale)),
+        table(Aligned(block_table)),
+        k_scale(Aligned(key_scale)),
+        v_scale(Aligned(value_scale)),
         row_axis(k.dims().size() - (heads_first ? 2 : 3)),
         head_axis(k.dims().size() - (heads_first ? 3 : 2)) {}
 
@@ -88,16 +88,16 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
                   const OptionalTensor& k_scale, const OptionalTensor& v_scale, const OptionalTensor& query_offsets,
                   const OptionalTensor& key_offsets, const OptionalTensor& key_counts, bool keys_appended,
                   bool heads_first, int max_queries, float scale, int window_left, int window_right, bool with_lse,
-                  bool portable) {
-  const Shape shape = q.shape();
-  const Tensor out = empty(shape, q.dtype(), q.place());
-  const Tensor lse = empty(LseShape(shape, with_lse), DataType::FLOAT32, q.place());
-  if (q.numel() == 0) return {out, lse};
+                  int backend) {
   const DeviceScope scope(q);
+  const Shape shape = q.shape();
+  const Tensor out = Allocate(q.dims(), q.dtype(), q.place());
+  const Tensor lse = Allocate(common::make_ddim(LseShape(shape, with_lse)), DataType::FLOAT32, q.place());
+  if (q.numel() == 0) return {out, lse};
   const DeviceInfo& device = CurrentDevice();
   const Tokens queries(q);
   const CacheTensors cache(k, v, block_table, k_scale, v_scale, heads_first);
-  const OptionalTensor lengths[] = {Packed(query_offsets), Packed(key_offsets), Packed(key_counts)};
+  const OptionalTensor lengths[] = {Aligned(query_offsets), Aligned(key_offsets), Aligned(key_counts)};
   const auto bound = [](int side) { return side < 0 ? kUnbounded : std::min(side, kUnbounded); };
 
   Params params{};
@@ -115,6 +115,7 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   params.key_counts = Data<int>(lengths[2]);
   params.keys_appended = keys_appended;
   params.scale_log2 = scale * M_LOG2E;
+  params.top_left = window_left == kTopLeft;
   params.window_left = bound(window_left);
   params.window_right = bound(window_right);
   params.out = Data(out);
@@ -123,8 +124,8 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
 
   Tensor counter, scratch;
   if (params.max_queries > params.decode_queries) {
-    if (device.capability == 90 && !portable && params.cache.capacity() > 0) {
-      counter = empty({1}, DataType::INT32, q.place());
+    if (BackendOf(backend) == Backend::kSm90 && params.cache.capacity() > 0) {
+      counter = Allocate({1}, DataType::INT32, q.place());
       LaunchHopperPrefill(params, Data<int>(counter), scope.stream());
     } else {
       LaunchPortablePrefill(params, scope.stream());
@@ -135,16 +136,16 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
     if (config.cluster_size > 0) {
       LaunchDirectDecode(params, config, scope.stream());
     } else {
-      scratch = empty({BalancedScratchFloats(params, config)}, DataType::FLOAT32, q.place());
+      scratch = Allocate({BalancedScratchFloats(params, config)}, DataType::FLOAT32, q.place());
       LaunchBalancedDecode(params, config, Data<float>(scratch), scope.stream());
     }
   }
   return {out, lse};
 }
 
-Shapes AttentionShapes(const Shape& q, const Shape&, const Shape&, const OptionalShape&, const OptionalShape&,
-                       const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&, bool,
-                       bool, int, float, int, int, bool with_lse, bool) {
+Shapes AttentionShapes(const Shape& q, const Shape&, const Shape&, OptionalShape, OptionalShape, OptionalShape,
+                       OptionalShape, OptionalShape, OptionalShape, bool, bool, int, float, int, int, bool with_lse,
+                       int) {
   return {q, LseShape(q, with_lse)};
 }
 
@@ -177,12 +178,10 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
                      const OptionalTensor& query_offsets, const OptionalTensor& sequence_of_token,
                      const OptionalTensor& slots, const Tensor& first_positions, int num_heads, int num_kv_heads,
                      int head_dim, int rotary_dim, bool neox, bool queries_stay, bool heads_first, bool returns_kv) {
-  Tensors outputs;
-  for (const Shape& shape : RotatedShapes(q.shape(), num_heads, num_kv_heads, head_dim, returns_kv)) {
-    outputs.push_back(empty(shape, q.dtype(), q.place()));
-  }
-  if (q.numel() == 0) return outputs;
   const DeviceScope scope(q);
+  const Tensors outputs =
+      AllocateAll(RotatedShapes(q.shape(), num_heads, num_kv_heads, head_dim, returns_kv), DataTypes(3, q.dtype()), q);
+  if (q.numel() == 0) return outputs;
 
   RopeParams params{};
   std::vector<Tokens> inputs;
@@ -215,11 +214,11 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
     }
     params.cache = cache->Describe();
   }
-  const OptionalTensor tables[] = {Packed(cos), Packed(sin)};
+  const OptionalTensor tables[] = {Aligned(cos), Aligned(sin)};
   if (cos) params.rotary = DescribeRotary(*tables[0], tables[1], rotary_dim, neox);
   if (params.rotary.slot_bytes) params.num_slots = std::min<int>(params.num_slots, cos->dims()[0]);
-  const OptionalTensor places[] = {Packed(query_offsets), Packed(sequence_of_token), Packed(slots),
-                                   Packed(first_positions)};
+  const OptionalTensor places[] = {Aligned(query_offsets), Aligned(sequence_of_token), Aligned(slots),
+                                   Aligned(first_positions)};
   params.query_offsets = Data<int>(places[0]);
   params.sequence_of_token = Data<int>(places[1]);
   params.slots = Data<int>(places[2]);
@@ -229,44 +228,30 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
   return outputs;
 }
 
-Shapes RopeAndCacheShapes(const Shape& q, const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                          const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                          const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                          const OptionalShape&, const Shape&, int num_heads, int num_kv_heads, int head_dim, int, bool,
-                          bool, bool, bool returns_kv) {
+Shapes RopeAndCacheShapes(const Shape& q, OptionalShape, OptionalShape, OptionalShape, OptionalShape, OptionalShape,
+                          OptionalShape, OptionalShape, OptionalShape, OptionalShape, OptionalShape, OptionalShape,
+                          OptionalShape, const Shape&, int num_heads, int num_kv_heads, int head_dim, int, bool, bool,
+                          bool, bool returns_kv) {
   return RotatedShapes(q, num_heads, num_kv_heads, head_dim, returns_kv);
 }
 
 DataTypes RopeAndCacheTypes(DataType q) { return {q, q, q}; }
 
-const PythonExports kExports([](pybind11::module_& module) {
-  module.def("attention", &Attention);
-  module.def("rope_and_cache", &RopeAndCache);
-});
-
-}  // namespace
-}  // namespace paddle_moe::attention
-
-using paddle::Optional;
-
-PD_BUILD_OP(paddle_moe_attention)
+PADDLE_MOE_OP(attention, Attention, AttentionShapes, AttentionTypes)
     .Inputs({"q", "k", "v", Optional("block_table"), Optional("k_scale"), Optional("v_scale"),
              Optional("query_offsets"), Optional("key_offsets"), Optional("key_counts")})
     .Attrs({"keys_appended: bool", "heads_first: bool", "max_queries: int", "scale: float", "window_left: int",
-            "window_right: int", "with_lse: bool", "portable: bool"})
-    .Outputs({"out", "lse"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::attention::Attention))
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::attention::AttentionShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::attention::AttentionTypes));
+            "window_right: int", "with_lse: bool", "backend: int"})
+    .Outputs({"out", "lse"});
 
-PD_BUILD_OP(paddle_moe_rope_and_cache)
+PADDLE_MOE_OP(rope_and_cache, RopeAndCache, RopeAndCacheShapes, RopeAndCacheTypes)
     .Inputs({"q", Optional("k"), Optional("v"), Optional("k_cache"), Optional("v_cache"), Optional("block_table"),
              Optional("k_scale"), Optional("v_scale"), Optional("cos"), Optional("sin"), Optional("query_offsets"),
              Optional("sequence_of_token"), Optional("slots"), "first_positions"})
     .Attrs({"num_heads: int", "num_kv_heads: int", "head_dim: int", "rotary_dim: int", "neox: bool",
             "queries_stay: bool", "heads_first: bool", "returns_kv: bool"})
     .Outputs({"q_out", "k_out", "v_out", Optional("k_cache_out"), Optional("v_cache_out")})
-    .SetInplaceMap({{Optional("k_cache"), Optional("k_cache_out")}, {Optional("v_cache"), Optional("v_cache_out")}})
-    .SetKernelFn(PD_KERNEL(paddle_moe::attention::RopeAndCache))
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::attention::RopeAndCacheShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::attention::RopeAndCacheTypes));
+    .SetInplaceMap({{Optional("k_cache"), Optional("k_cache_out")}, {Optional("v_cache"), Optional("v_cache_out")}});
+
+}  // namespace
+}  // namespace paddle_moe::attention

@@ -1,8 +1,8 @@
 // A thread moves eight values of one head of one token.
 #include "attention/rope.h"
 #include "attention/sequences.cuh"
-#include "common/fp8.cuh"
 #include "common/launch.cuh"
+#include "formats/fp8_codes.cuh"
 
 namespace paddle_moe::attention {
 namespace {

@@ -20,7 +20,7 @@ struct Sequence {
   int first_row, num_keys;  // first_row counts within the block, for sequences that lie end to end
 
   __device__ KeyRange VisibleKeys(const Params& params, int query) const {
-    const int position = query + num_keys - num_queries;
+    const int position = query + (params.top_left ? 0 : num_keys - num_queries);
     return {position - params.window_left, min(position + params.window_right, num_keys - 1)};
   }
 };
@@ -42,6 +42,7 @@ __device__ __forceinline__ Sequence LoadSequence(const Params& params, int index
     sequence.first_row = params.cache.table ? 0 : begin;
     sequence.num_keys = min(Clamp(params.key_offsets[index + 1], begin, most) - begin, capacity);
   }
+  if (params.top_left) sequence.num_keys = min(sequence.num_keys, sequence.num_queries);
   return sequence;
 }
 

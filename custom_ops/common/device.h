@@ -15,6 +15,9 @@ enum class FloatType { kBf16, kFp16, kFp32 };
 // Values that share one FP8 scale along each quantised axis.
 constexpr int kScaleBlock = 128;
 
+// An expert's swizzled scales start on a multiple of this many rows.
+constexpr int kSwizzleRows = 128;
+
 template <typename T, typename U>
 __host__ __device__ constexpr T CeilDiv(T value, U divisor) {
   return (value + divisor - 1) / divisor;

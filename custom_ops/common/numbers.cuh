@@ -35,6 +35,13 @@ __device__ __forceinline__ float FastReciprocal(float x) {
   return x;
 }
 
+__device__ __forceinline__ float FastExp(float x) {
+  constexpr float kLog2E = 1.4426950408889634f;
+  return FastExp2(x * kLog2E);
+}
+
+__device__ __forceinline__ float Sigmoid(float x) { return FastReciprocal(1.0f + FastExp(-x)); }
+
 // Rounds to nearest even; `low` takes the lower address.
 template <typename T>
 __device__ __forceinline__ uint32_t PackPair(float low, float high) {

@@ -5,7 +5,7 @@
 
 namespace paddle_moe {
 
-// Packed, for inputs that are read one element at a time: a row of a matrix is not copied, wherever it starts.
+// Aligned, for inputs that are read one element at a time: a row of a matrix is not copied, wherever it starts.
 inline Tensor Contiguous(const Tensor& tensor) {
   return tensor.numel() == 0 || tensor.is_contiguous() ? tensor : Tensor(tensor).contiguous();
 }

@@ -1,4 +1,5 @@
-// Carves one allocation into arrays. Run without one, the same code measures what it needs.
+// Carves one allocation into arrays. A launcher that takes a Scratch runs twice: first without an allocation, when it
+// only measures what it needs, and then with one, when it launches.
 #pragma once
 
 #include "common/device.h"

@@ -1,7 +1,7 @@
 // The rows of a grouped product, cut into tiles on the GPU so that the host needs no counts.
 #pragma once
 
-#include "common/device.h"
+#include "common/scratch.h"
 
 namespace paddle_moe {
 
@@ -28,9 +28,11 @@ struct TileCounters {
   __host__ __device__ void Start(int tiles) { num_tiles = tiles, next_item[0] = next_item[1] = 0; }
 };
 
+constexpr int kSegmentRows = 128;
+
 enum class RowLayout {
   kDense,       // one group
-  kContiguous,  // `groups` names each row's group, or is -1; a group's rows start on a multiple of 128
+  kContiguous,  // `groups` names each row's group, or is -1; a group's rows start on a multiple of kSegmentRows
   kMasked,      // each group has `capacity` rows, and `groups` says how many of them are live
 };
 
@@ -43,11 +45,40 @@ struct RowGroups {
   __host__ __device__ int capacity() const { return num_rows / num_groups; }
 };
 
+// Expert e has the rows from bounds[e] to bounds[e + 1]. Missing bounds are 0 at the start and num_rows at the end.
+struct ExpertRows {
+  const void* bounds;
+  bool is_64_bit;
+  int first, count;  // the bounds that are given
+  int num_experts, num_rows;
+
+#ifdef __CUDACC__
+  __device__ int Bound(int index) const {
+    const int given = index - first;
+    if (given < 0 || given >= count) return given < 0 ? 0 : num_rows;
+    const int64_t bound =
+        is_64_bit ? static_cast<const int64_t*>(bounds)[given] : static_cast<const int*>(bounds)[given];
+    return min(max(bound, int64_t{0}), int64_t{num_rows});
+  }
+#endif
+};
+
 struct TileList {
   TileRun* runs;  // for each tile, the run that holds it
   TileCounters* counters;
   int* progress;  // for each tile: rows times column tiles of its run that gate and up have finished
 };
+
+inline TileList TakeTileList(int64_t capacity, Scratch& scratch) {
+  return {scratch.Take<TileRun>(capacity), scratch.Take<TileCounters>(1), scratch.Take<int>(capacity)};
+}
+
+inline int MostTiles(const RowGroups& rows, int tile_rows) {
+  return rows.num_rows / (tile_rows < kSegmentRows ? tile_rows : kSegmentRows) + rows.num_groups;
+}
+
+void LaunchListTiles(const RowGroups& rows, const TileList& tiles, int tile_rows, cudaStream_t stream);
+void LaunchListTiles(const ExpertRows& rows, const TileList& tiles, int tile_rows, int capacity, cudaStream_t stream);
 
 #ifdef __CUDACC__
 __device__ __forceinline__ int PaddedRows(uint32_t rows) { return RoundUp(rows, kRowAlignment); }
@@ -81,6 +112,19 @@ __device__ __forceinline__ RunPlace PlaceInRun(const TileRun& run, uint32_t row_
                                                uint32_t per_tile) {
   const uint32_t within = index - run.first_tile * per_tile;
   return {int(within % row_tiles), int(within / row_tiles)};
+}
+
+// One of the parts into which a kernel cuts each tile of rows.
+struct TilePart {
+  int group, first_row, num_rows;
+  int part;
+};
+
+template <int kTileRows>
+__device__ __forceinline__ TilePart PlacePart(const TileList& tiles, uint32_t item, uint32_t parts) {
+  const TileRun run = tiles.runs[item / parts];
+  const auto [tile, part] = PlaceInRun(run, CountTiles(run.num_rows, kTileRows), item, parts);
+  return {run.group, run.first_row + tile * kTileRows, min(run.num_rows - tile * kTileRows, kTileRows), part};
 }
 
 // Lists the tiles of one group's rows; `step` threads with consecutive `first` share the work.

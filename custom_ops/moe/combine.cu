@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
 
 }  // namespace
 
-void LaunchCombine(const ExpertsParams& experts, const PlainOutput& rows, const int* pair_rows, cudaStream_t stream) {
+void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const int* pair_rows, cudaStream_t stream) {
   const ExpertsShape& shape = experts.shape;
   const CombineParams params{shape.num_tokens,
                              shape.top_k,

@@ -3,8 +3,7 @@
 
 #include <type_traits>
 
-#include "gemm/wgmma_fp8.h"
-#include "gemm/wgmma_w16.h"
+#include "gemm/loops.h"
 
 namespace paddle_moe {
 
@@ -12,9 +11,11 @@ namespace paddle_moe {
 // A pair is a token and one of its slots: a routed choice or such a slice.
 struct ExpertsShape {
   int num_tokens, top_k, num_experts, hidden, intermediate, shared_intermediate;
-  WeightFormat format;
-  bool portable;  // without TMA or WGMMA, and in 99 KB of shared memory
+  FormatTraits format;
+  Backend backend;
+  int expected_rows;  // of an expert, for tokens that are already quantised; else 0
 
+  bool portable() const { return backend != Backend::kSm90; }
   __host__ __device__ int slice_width() const { return RoundUp(intermediate, kScaleBlock); }
   __host__ __device__ int shared_slices() const { return CeilDiv(shared_intermediate, slice_width()); }
   __host__ __device__ int slots() const { return top_k + shared_slices(); }
@@ -41,25 +42,28 @@ struct ExpertIds {
 #endif
 };
 
+// The weights of one of the two products.
+struct ExpertMatrices {
+  Fp8Weights routed, shared;
+  PackedProduct packed;  // in their place for a packed format
+};
+
 struct ExpertsParams {
   ExpertsShape shape;
   const void* input;  // 16-bit [num_tokens, hidden]
   FloatType input_type;
   ExpertIds ids;
   const float* weights;  // [num_tokens, top_k]
-  Fp8Weights gate_up, down, shared_gate_up, shared_down;
-  PackedProduct packed_gate_up, packed_down;  // in their place for the other formats
-  float limit;                                // on SwiGLU's inputs; infinite for none
+  ExpertMatrices gate_up, down;
+  Activation activation;
   void* output;
   FloatType output_type;
-  Fp8Rows quantized;  // for the tiled kernel: if it has codes, they are the tokens and `input` is not read
+  Fp8Rows quantized;  // if it has codes, they are the tokens and `input` is not read
 
   // The first routed expert's weights, which the others' follow.
-  ByteRange FirstExpert(bool of_down) const {
-    if (!IsPacked(shape.format))
-      return {(of_down ? down : gate_up).codes, int64_t{of_down ? 1 : 2} * shape.hidden * shape.intermediate};
-    const PackedWeights& weights = (of_down ? packed_down : packed_gate_up).weights[0];
-    return {weights.units, weights.group_stride};
+  ByteRange FirstExpert(const ExpertMatrices& matrices) const {
+    if (shape.format.packed()) return {matrices.packed.weights[0].units, matrices.packed.weights[0].group_stride};
+    return {matrices.routed.codes, int64_t{&matrices == &down ? 1 : 2} * shape.hidden * shape.intermediate};
   }
 };
 
@@ -74,18 +78,18 @@ struct ExpertsPlan {
   bool streams;  // the `stream` loop, else the tiled kernel
   StreamConfig stream_gate_up, stream_down;
   int tile_rows;
-  WgmmaConfig tiled;
-  W16Config w16;
+  Fp8GemmConfig tiled;
+  PackedGemmConfig packed;
   int early_bytes;  // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
 };
 
 constexpr int kMaxStreamPairs = 128;
 
-// A pure function of the shape and the GPU, so that results never depend on the data or on timing.
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms);
 
-int64_t ExpertsScratchBytes(const ExpertsShape& shape, const ExpertsPlan& plan);
+void LaunchExperts(const ExpertsParams& params, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream);
 
-void LaunchExperts(const ExpertsParams& params, const ExpertsPlan& plan, void* scratch, cudaStream_t stream);
+// Runs each expert on its live rows of `params.quantized`, into the same rows of the output. There are no ids.
+void LaunchMaskedExperts(const ExpertsParams& params, const RowGroups& rows, Scratch& scratch, cudaStream_t stream);
 
 }  // namespace paddle_moe

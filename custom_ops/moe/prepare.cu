@@ -6,10 +6,10 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "common/divisor.h"
-#include "common/fp4.cuh"
-#include "common/fp8.cuh"
 #include "common/launch.cuh"
-#include "gemm/decoders.cuh"
+#include "formats/fp4_codes.cuh"
+#include "formats/fp8_codes.cuh"
+#include "formats/packed.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -136,8 +136,7 @@ __device__ __forceinline__ void ConvertRows(const RowConversion& rows, uint32_t 
     if (row < rows.num_rows) static_cast<Halves<kValuesPerThread>*>(rows.values)[target] = values;
     return;
   }
-  const float amax = BlockAmax<T>(values);
-  const FloatScale scale(rows.form == RowForm::kFp8 ? amax : PowerOfTwoRange(amax));
+  const FloatScale scale = BlockScale(BlockAmax<T>(values), rows.form != RowForm::kFp8);
   if (row >= rows.num_rows) return;
   static_cast<uint4*>(rows.values)[target] = BitCast<uint4>(Quantize<T>(values, scale));
   if (lane == 0) rows.scales[block] = scale.value();
@@ -159,6 +158,30 @@ unsigned CountParts(const RowConversion& rows) {
 }
 
 }  // namespace
+
+SortedPairs::SortedPairs(const ExpertsShape& shape, int tile_rows, Scratch& scratch) {
+  const int64_t groups = std::min<int64_t>(shape.num_experts + shape.shared_slices(), shape.pairs());
+  const int64_t num_rows = RoundUp(shape.pairs() + groups * (kRowAlignment - 1), kRowAlignment);
+  const int64_t row_stride = RoundUp(shape.hidden, 64);  // Combining discards whole cache lines.
+  most_tiles = shape.pairs() / tile_rows + groups;
+  prepared = {scratch.Take<int>(num_rows), scratch.Take<int>(shape.pairs()), TakeTileList(most_tiles, scratch),
+              tile_rows};
+  rows = {scratch.Take<uint16_t>(num_rows * row_stride), num_rows, row_stride, shape.hidden, FloatType::kBf16};
+}
+
+RowConversion TakeRows(const ExpertsShape& shape, int64_t num_rows, int width, Scratch& scratch) {
+  const int64_t blocks = num_rows * CeilDiv(width, kScaleBlock);
+  RowConversion rows{nullptr, FloatType::kBf16, int(num_rows), width};
+  if (shape.format.inputs == InputType::kBf16) {
+    rows.form = shape.portable() ? RowForm::kBf16 : RowForm::kBf16InWgmmaOrder;
+    rows.values = scratch.Take<uint16_t>(blocks * kScaleBlock);
+  } else {
+    rows.form = shape.format.inputs == InputType::kFp8 ? RowForm::kFp8 : RowForm::kFp8Ue8m0;
+    rows.values = scratch.Take<uint8_t>(blocks * kScaleBlock);
+    rows.scales = scratch.Take<float>(blocks);
+  }
+  return rows;
+}
 
 void LaunchPrepare(const ExpertsParams& experts, const RowConversion& tokens, const PrepareOutputs& outputs,
                    cudaStream_t stream) {

@@ -5,7 +5,7 @@
 
 namespace paddle_moe {
 
-// How a product wants its input rows. WGMMA's order is that of the MMAs' columns, as gemm/decoders.cuh deals them.
+// How a product wants its input rows. WGMMA's order is that of the MMAs' columns, as formats/packed.cuh deals them.
 enum class RowForm { kFp8, kFp8Ue8m0, kBf16, kBf16InWgmmaOrder };
 
 struct RowConversion {
@@ -24,6 +24,23 @@ struct PrepareOutputs {
   TileList tiles;
   int tile_rows;
 };
+
+// The memory of the pairs, sorted by expert.
+struct SortedPairs {
+  PrepareOutputs prepared;
+  int most_tiles;
+  LinearOutput rows;  // the down product's
+
+  SortedPairs(const ExpertsShape& shape, int tile_rows, Scratch& scratch);
+};
+
+// The memory of rows in the form that a product of `shape` takes. It lacks its input.
+RowConversion TakeRows(const ExpertsShape& shape, int64_t num_rows, int width, Scratch& scratch);
+
+inline Fp8Rows AsFp8Rows(const RowConversion& rows) {
+  const int blocks = CeilDiv(rows.width, kScaleBlock);
+  return {static_cast<const uint8_t*>(rows.values), rows.scales, blocks, 1, blocks * kScaleBlock};
+}
 
 void LaunchPrepare(const ExpertsParams& params, const RowConversion& tokens, const PrepareOutputs& outputs,
                    cudaStream_t stream);

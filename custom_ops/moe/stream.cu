@@ -5,8 +5,9 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "common/swiglu.cuh"
 #include "common/warp.cuh"
+#include "formats/activation.cuh"
+#include "formats/all.cuh"
 #include "moe/stream_weights.cuh"
 
 namespace paddle_moe {
@@ -196,7 +197,7 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   ReleaseNextKernel();
 
   // A warp takes a tile: four lanes to an input, two channels to a lane.
-  const uint32_t limits = PackPair<Bf16>(params.experts.limit, params.experts.limit);
+  const PairActivation activation(params.experts.activation);
   const int input = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
   for (int tile = threadIdx.x / 32; tile < num_tiles; tile += blockDim.x / 32) {
     const StreamGroup& group = groups[params.tiles.Quotient(first_tile + tile)];
@@ -204,7 +205,7 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
     const int result = tile * max_inputs + input,
               channel = params.tiles.Remainder(first_tile + tile) * kTileChannels + row;
     *reinterpret_cast<uint32_t*>(params.hidden + group.pairs[input] * params.slice_width + channel) =
-        ClampedSwigluPair(partials.Sum(result, row), partials.Sum(result, row + 8), limits);
+        activation(partials.Sum(result, row), partials.Sum(result, row + 8));
   }
 }
 
@@ -316,14 +317,14 @@ StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool d
   const int block_rows = CeilDiv(shape.hidden, config.blocks);
   const int widest = shape.shared_intermediate ? params.slice_width : shape.intermediate;
   params.tiles = SmallDivisor(down ? CeilDiv(block_rows, kStreamRows) : widest / kTileChannels);
-  params.tile_rows = IsPacked(shape.format) ? kStreamRows : RoundUp(CeilDiv(block_rows, params.tiles.value), 2);
+  params.tile_rows = shape.format.packed() ? kStreamRows : RoundUp(CeilDiv(block_rows, params.tiles.value), 2);
   params.grid = SmallDivisor(down ? CeilDiv(shape.hidden, params.tiles.value * params.tile_rows) : config.blocks);
   const int max_inputs = std::min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
   const int results =
       down ? params.pairs * params.tiles.value : CeilDiv(params.pairs * params.tiles.value, config.blocks) * max_inputs;
   const int partial_bytes = results * params.splits.value * kStreamRows * sizeof(float);
   params.inputs_offset =
-      config.warps * config.batch * (IsPacked(shape.format) ? UnitBytes(shape.format) : kStreamBlockBytes);
+      config.warps * config.batch * (shape.format.packed() ? shape.format.unit_bytes : kStreamBlockBytes);
   params.partials_offset =
       params.inputs_offset + StreamInputs::Bytes(down ? params.pairs : shape.num_tokens, params.input_blocks.value);
   return {params, {params.grid.value, 32u * config.warps, params.partials_offset + partial_bytes}};
@@ -354,15 +355,15 @@ void LaunchWithAllSharedMemory(const StreamLaunch& launch, cudaStream_t stream) 
 }
 
 template <typename Function>
-void DispatchFormat(const ExpertsShape& shape, const StreamConfig& config, const Function& function) {
-  if (!IsPacked(shape.format)) {
-    if (shape.portable) return function(Fp8Stream<false, 2>());
+void DispatchStream(const ExpertsShape& shape, const StreamConfig& config, const Function& function) {
+  if (!shape.format.packed()) {
+    if (shape.portable()) return function(Fp8Stream<false, 2>());
     return config.batch == 2 ? function(Fp8Stream<true, 2>()) : function(Fp8Stream<true, 3>());
   }
-  DispatchDecoder(shape.format, [&](auto decoder) {
-    using Decoder = decltype(decoder);
-    constexpr int kShort = StreamUnits(Decoder::kFormat, false), kLong = StreamUnits(Decoder::kFormat, true);
-    config.batch == kShort ? function(PackedStream<Decoder, kShort>()) : function(PackedStream<Decoder, kLong>());
+  DispatchPackedFormat(shape.format, [&](auto packed) {
+    using Packed = decltype(packed);
+    constexpr int kShort = StreamUnits(Packed::kTraits, false), kLong = StreamUnits(Packed::kTraits, true);
+    config.batch == kShort ? function(PackedStream<Packed, kShort>()) : function(PackedStream<Packed, kLong>());
   });
 }
 
@@ -373,27 +374,29 @@ int64_t StreamSharedBytes(const ExpertsShape& shape, const ExpertsPlan& plan) {
          sizeof(Groups);
 }
 
-void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, void* hidden, cudaStream_t stream) {
+void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream) {
+  uint16_t* const hidden = scratch.Take<uint16_t>(experts.shape.pairs() * experts.shape.slice_width());
+  if (!scratch.allocated()) return;
   StreamLaunch gate_up = Describe(experts.shape, plan, false), down = Describe(experts.shape, plan, true);
   gate_up.params.experts = down.params.experts = experts;
-  gate_up.params.hidden = down.params.hidden = static_cast<uint16_t*>(hidden);
-  gate_up.params.first_down = experts.FirstExpert(true);
+  gate_up.params.hidden = down.params.hidden = hidden;
+  gate_up.params.first_down = experts.FirstExpert(experts.down);
   gate_up.params.down_share = RoundUp(CeilDiv(gate_up.params.first_down.size, gate_up.params.grid.value), 256);
   KeepOneOnEachSm(gate_up.shape, down.shape);
-  if (!IsPacked(experts.shape.format) && !experts.shape.portable) {
-    gate_up.params.maps[0] = WeightMap(experts.gate_up, 2, kTileChannels);
-    gate_up.params.maps[1] = WeightMap(experts.shared_gate_up, 2, kTileChannels);
-    down.params.maps[0] = WeightMap(experts.down, 1, down.params.tile_rows);
-    down.params.maps[1] = WeightMap(experts.shared_down, 1, down.params.tile_rows);
+  if (!experts.shape.format.packed() && !experts.shape.portable()) {
+    gate_up.params.maps[0] = WeightMap(experts.gate_up.routed, 2, kTileChannels);
+    gate_up.params.maps[1] = WeightMap(experts.gate_up.shared, 2, kTileChannels);
+    down.params.maps[0] = WeightMap(experts.down.routed, 1, down.params.tile_rows);
+    down.params.maps[1] = WeightMap(experts.down.shared, 1, down.params.tile_rows);
   }
-  DispatchFormat(experts.shape, plan.stream_gate_up, [&](auto format) {
+  DispatchStream(experts.shape, plan.stream_gate_up, [&](auto format) {
     if (experts.input_type == FloatType::kBf16) {
       LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16>>(gate_up, stream);
     } else {
       LaunchWithAllSharedMemory<StreamKernel<decltype(format), Fp16>>(gate_up, stream);
     }
   });
-  DispatchFormat(experts.shape, plan.stream_down,
+  DispatchStream(experts.shape, plan.stream_down,
                  [&](auto format) { LaunchWithAllSharedMemory<StreamKernel<decltype(format), void>>(down, stream); });
 }
 

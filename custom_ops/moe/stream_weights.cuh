@@ -1,7 +1,7 @@
 // What the stream kernels need to know of each weight format: how inputs are encoded, and where a tile's weights are.
 #pragma once
 
-#include "gemm/stream_loop.cuh"
+#include "gemm/mma/stream_loop.cuh"
 #include "moe/experts.h"
 
 namespace paddle_moe {
@@ -43,7 +43,7 @@ struct Fp8Stream {
 
   template <typename T, bool kDown>
   static __device__ __forceinline__ EncodedInputs Encode(const StreamParams& params, const Halves<16>& values) {
-    return Batch::template Encode<T>(values, params.experts.shape.format == WeightFormat::kFp8Ue8m0);
+    return Batch::template Encode<T>(values, params.experts.shape.format.inputs == InputType::kFp8Ue8m0);
   }
 
   template <bool kDown>
@@ -80,8 +80,8 @@ struct Fp8Stream {
  private:
   template <bool kDown>
   static __device__ __forceinline__ Fp8Weights Matrices(const StreamParams& params, bool shared) {
-    const ExpertsParams& experts = params.experts;
-    return shared ? (kDown ? experts.shared_down : experts.shared_gate_up) : (kDown ? experts.down : experts.gate_up);
+    const ExpertMatrices& matrices = kDown ? params.experts.down : params.experts.gate_up;
+    return shared ? matrices.shared : matrices.routed;
   }
 
   template <bool kDown>
@@ -100,16 +100,16 @@ struct Fp8Stream {
   }
 };
 
-template <typename Decoder, int kUnits>
+template <typename Packed, int kUnits>
 struct PackedStream {
-  using Batch = PackedBatch<Decoder, kUnits>;
+  using Batch = PackedBatch<Packed, kUnits>;
   static constexpr bool kUsesTma = false;
   static constexpr bool kPacked = true;
 
   template <typename T, bool kDown>
   static __device__ __forceinline__ EncodedInputs Encode(const StreamParams& params, const Halves<16>& values) {
-    const PackedProduct& product = kDown ? params.experts.packed_down : params.experts.packed_gate_up;
-    return {AsBf16<T>(values, Decoder::kFormat == WeightFormat::kNvfp4 ? product.input_multiplier : nullptr)};
+    const PackedProduct& product = kDown ? params.experts.down.packed : params.experts.gate_up.packed;
+    return {AsBf16<T>(values, Packed::kTakesFp4Inputs ? product.input_multiplier : nullptr)};
   }
 
   template <bool kDown>
@@ -123,20 +123,22 @@ struct PackedStream {
 
   static __device__ __forceinline__ typename Batch::Weights GateUp(const StreamParams& params, const StreamGroup& group,
                                                                    int channel) {
-    return TileAt(params.experts.packed_gate_up, group.expert, channel);
+    return TileAt(params.experts.gate_up.packed, group.expert, channel);
   }
 
   static __device__ __forceinline__ typename Batch::Weights Down(const StreamParams& params, const StreamGroup& group,
                                                                  int row) {
-    return TileAt(params.experts.packed_down, group.expert, uint32_t(row) / 2);
+    return TileAt(params.experts.down.packed, group.expert, uint32_t(row) / 2);
   }
 
  private:
   static __device__ __forceinline__ typename Batch::Weights TileAt(const PackedProduct& product, int expert,
-                                                                   uint32_t first_duo) {
+                                                                   uint32_t first_row_pair) {
     const PackedGroup group(product, expert);
-    const int duo = first_duo + threadIdx.x % 32 / 4;
-    return {group.Unit<Decoder>(first_duo), {group.Scale(duo, 0), group.Scale(duo, 1)}, product.input_multiplier};
+    const int row_pair = first_row_pair + threadIdx.x % 32 / 4;
+    return {group.Unit<Packed>(first_row_pair),
+            {group.Scale(row_pair, 0), group.Scale(row_pair, 1)},
+            product.input_multiplier};
   }
 };
 

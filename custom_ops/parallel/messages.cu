@@ -4,8 +4,8 @@
 #include <cub/block/block_scan.cuh>
 
 #include "common/combine.cuh"
-#include "common/fp8.cuh"
 #include "common/warp.cuh"
+#include "formats/fp8_codes.cuh"
 
 namespace paddle_moe {
 namespace {

@@ -16,14 +16,14 @@ DataTypes CountTypes(DataType) { return {DataType::INT32}; }
 
 Tensors Count(const Tensor& ids, int num_experts, bool with_padded_ends) {
   const DeviceScope scope(ids);
-  const Tensor packed = Contiguous(ids);
+  const Tensor aligned = Contiguous(ids);
   const Tensor counts = Allocate({with_padded_ends ? 3 : 2, num_experts}, DataType::INT32, ids.place());
   OptionalTensor partial_counts;
   if (const int slices = NumCountSlices(ids.numel()))
     partial_counts = Allocate({slices, num_experts}, DataType::INT32, ids.place());
-  LaunchCount(
-      {Data<int64_t>(packed), ids.numel(), num_experts, with_padded_ends, Data<int>(partial_counts), Data<int>(counts)},
-      scope.stream());
+  LaunchCount({Data<int64_t>(aligned), ids.numel(), num_experts, with_padded_ends, Data<int>(partial_counts),
+               Data<int>(counts)},
+              scope.stream());
   return {counts};
 }
 
@@ -74,8 +74,8 @@ Tensors Dispatch(const Tensor& input, const Tensor& scales, const Tensor& ids, c
   outputs[1] = AllocateScales(specs[1].dims, specs[1].dtype, input.place(), kLayout, TmaRows(specs[0].dims[0]));
   allocate({2, 5, 6, 8});
   allocate({3, 4, 7});  // Apart, since callers read counts on the host, and `numpy` copies a view's whole allocation.
-  const Tensor packed_input = Packed(input), packed_ids = Contiguous(ids), packed_weights = Contiguous(weights);
-  const Tensor packed_counts = Contiguous(counts), packed_padded_counts = Contiguous(padded_counts);
+  const Tensor aligned_input = Aligned(input), aligned_ids = Contiguous(ids), aligned_weights = Contiguous(weights);
+  const Tensor aligned_counts = Contiguous(counts), aligned_padded_counts = Contiguous(padded_counts);
 
   DispatchParams params{};
   params.num_tokens = ids.dims()[0];
@@ -84,14 +84,14 @@ Tensors Dispatch(const Tensor& input, const Tensor& scales, const Tensor& ids, c
   params.num_rows = specs[0].dims[0];
   params.hidden_size = specs[0].dims[1];
   params.scale_columns = specs[1].dims[1];
-  params.input = Data<uint8_t>(packed_input);
+  params.input = Data<uint8_t>(aligned_input);
   params.scales = Data<uint32_t>(scales);
   params.scale_token_stride = scales.strides()[0];
   params.scale_column_stride = scales.strides()[1];
-  params.ids = Data<int64_t>(packed_ids);
-  params.weights = Data<float>(packed_weights);
-  params.counts = Data<int>(packed_counts);
-  params.padded_counts = Data<int>(packed_padded_counts);
+  params.ids = Data<int64_t>(aligned_ids);
+  params.weights = Data<float>(aligned_weights);
+  params.counts = Data<int>(aligned_counts);
+  params.padded_counts = Data<int>(aligned_padded_counts);
   const Tensor scratch = Allocate({DispatchScratchBytes(params)}, DataType::UINT8, input.place());
   params.scratch = Data(scratch);
   params.rows = Data<uint8_t>(outputs[0]);
@@ -109,18 +109,18 @@ Tensors Dispatch(const Tensor& input, const Tensor& scales, const Tensor& ids, c
   return outputs;
 }
 
-Shapes CombineShapes(const Shape& rows, const Shape&, const Shape& rows_by_expert, const paddle::optional<Shape>&) {
+Shapes CombineShapes(const Shape& rows, const Shape&, const Shape& rows_by_expert, OptionalShape) {
   return {{rows_by_expert[1], rows[1]}};
 }
 
-DataTypes CombineTypes(DataType rows, DataType, DataType, const paddle::optional<DataType>&) { return {rows}; }
+DataTypes CombineTypes(DataType rows, DataType, DataType, OptionalType) { return {rows}; }
 
 Tensors Combine(const Tensor& rows, const Tensor& row_weights, const Tensor& rows_by_expert,
                 const OptionalTensor& bias) {
   const DeviceScope scope(rows);
-  const Tensor packed_rows = Packed(rows), packed_weights = Contiguous(row_weights);
-  const Tensor packed_indices = Contiguous(rows_by_expert);
-  const OptionalTensor packed_bias = Packed(bias);
+  const Tensor aligned_rows = Aligned(rows), aligned_weights = Contiguous(row_weights);
+  const Tensor aligned_indices = Contiguous(rows_by_expert);
+  const OptionalTensor aligned_bias = Aligned(bias);
   CombineParams params{};
   params.num_experts = rows_by_expert.dims()[0];
   params.num_tokens = rows_by_expert.dims()[1];
@@ -128,46 +128,30 @@ Tensors Combine(const Tensor& rows, const Tensor& row_weights, const Tensor& row
   params.hidden_size = rows.dims()[1];
   const Tensor output = Allocate({params.num_tokens, params.hidden_size}, rows.dtype(), rows.place());
   params.type = FloatTypeOf(rows);
-  params.rows = Data(packed_rows);
-  params.row_weights = Data<float>(packed_weights);
-  params.rows_by_expert = Data<int>(packed_indices);
-  params.bias = Data(packed_bias);
+  params.rows = Data(aligned_rows);
+  params.row_weights = Data<float>(aligned_weights);
+  params.rows_by_expert = Data<int>(aligned_indices);
+  params.bias = Data(aligned_bias);
   params.output = Data(output);
   LaunchCombine(params, scope.stream());
   return {output};
 }
 
-const PythonExports exports([](pybind11::module_& module) {
-  module.def("count_tokens", &Count);
-  module.def("dispatch_fp8", &Dispatch<ScaleLayout::kColumnMajor>);
-  module.def("combine", &Combine);
-});
-
-}  // namespace
-}  // namespace paddle_moe
-
-using namespace paddle_moe;
-
-PD_BUILD_OP(paddle_moe_count_tokens)
+PADDLE_MOE_OP(count_tokens, Count, CountShapes, CountTypes)
     .Inputs({"ids"})
     .Outputs({"counts"})
-    .Attrs({"num_experts: int", "with_padded_ends: bool"})
-    .SetKernelFn(PD_KERNEL(Count))
-    .SetInferShapeFn(PD_INFER_SHAPE(CountShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(CountTypes));
+    .Attrs({"num_experts: int", "with_padded_ends: bool"});
 
-PD_BUILD_OP(paddle_moe_dispatch_fp8)
+PADDLE_MOE_OP(dispatch_fp8, Dispatch<ScaleLayout::kRowMajor>, DispatchShapes, DispatchTypes,
+              Dispatch<ScaleLayout::kColumnMajor>)
     .Inputs({"input", "scales", "ids", "weights", "counts", "padded_counts"})
     .Outputs({"rows", "row_scales", "rows_by_expert", "ends", "padded_ends", "row_weights", "experts_by_token",
               "counts_copy", "row_experts"})
-    .Attrs({"num_rows: int"})
-    .SetKernelFn(PD_KERNEL(Dispatch<ScaleLayout::kRowMajor>))
-    .SetInferShapeFn(PD_INFER_SHAPE(DispatchShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(DispatchTypes));
+    .Attrs({"num_rows: int"});
 
-PD_BUILD_OP(paddle_moe_combine)
-    .Inputs({"rows", "row_weights", "rows_by_expert", paddle::Optional("bias")})
-    .Outputs({"output"})
-    .SetKernelFn(PD_KERNEL(Combine))
-    .SetInferShapeFn(PD_INFER_SHAPE(CombineShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(CombineTypes));
+PADDLE_MOE_OP(combine, Combine, CombineShapes, CombineTypes)
+    .Inputs({"rows", "row_weights", "rows_by_expert", Optional("bias")})
+    .Outputs({"output"});
+
+}  // namespace
+}  // namespace paddle_moe

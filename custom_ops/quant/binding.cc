@@ -58,31 +58,31 @@ MaskedInput Describe(const Tensor& input, const Tensor& counts, const phi::DDim&
 template <ScaleLayout kPaddedLayout>
 Tensors PerTokenQuant(const Tensor& input, bool pad_rows, bool ue8m0) {
   const DeviceScope scope(input);
-  const Tensor packed = Packed(input);
+  const Tensor aligned = Aligned(input);
   const phi::DDim& dims = input.dims();
   const ScaleLayout layout = pad_rows ? kPaddedLayout : ScaleLayout::kRowMajor;
   Tensors outputs = AllocateQuantized(dims, pad_rows, ue8m0, layout, input.place());
   const int spare_rows = outputs[1].dims()[0] - dims[0];
-  LaunchDenseQuant({Data(packed), FloatTypeOf(input), int(dims[0]), int(dims[1]), spare_rows}, Describe(outputs, ue8m0),
-                   scope.stream());
+  LaunchDenseQuant({Data(aligned), FloatTypeOf(input), int(dims[0]), int(dims[1]), spare_rows},
+                   Describe(outputs, ue8m0), scope.stream());
   return outputs;
 }
 
 template <ScaleLayout kLayout>
 Tensors MaskedQuant(const Tensor& input, const Tensor& counts, bool swiglu, bool ue8m0) {
   const DeviceScope scope(input);
-  const Tensor packed = Packed(input), packed_counts = Contiguous(counts);
+  const Tensor aligned = Aligned(input), aligned_counts = Contiguous(counts);
   const phi::DDim dims = ValueDims(input.dims(), swiglu);
   Tensors outputs = AllocateQuantized(dims, false, ue8m0, kLayout, input.place());
-  LaunchMaskedQuant(Describe(packed, packed_counts, dims), swiglu, Describe(outputs, ue8m0), scope.stream());
+  LaunchMaskedQuant(Describe(aligned, aligned_counts, dims), swiglu, Describe(outputs, ue8m0), scope.stream());
   return outputs;
 }
 
 Tensors MaskedSwiglu(const Tensor& input, const Tensor& counts) {
   const DeviceScope scope(input);
-  const Tensor packed = Packed(input), packed_counts = Contiguous(counts);
+  const Tensor aligned = Aligned(input), aligned_counts = Contiguous(counts);
   const Tensor output = Allocate(ValueDims(input.dims(), true), input.dtype(), input.place());
-  LaunchMaskedSwiglu(Describe(packed, packed_counts, output.dims()), Data(output), scope.stream());
+  LaunchMaskedSwiglu(Describe(aligned, aligned_counts, output.dims()), Data(output), scope.stream());
   return {output};
 }
 
@@ -106,36 +106,56 @@ Shapes MaskedSwigluShapes(const Shape& input, const Shape&) {
 
 DataTypes MaskedSwigluTypes(DataType input, DataType) { return {input}; }
 
-const PythonExports exports([](pybind11::module_& module) {
-  module.def("per_token_quant", &PerTokenQuant<ScaleLayout::kColumnMajor>);
-  module.def("masked_quant", &MaskedQuant<ScaleLayout::kColumnMajor>);
-  module.def("masked_swiglu", &MaskedSwiglu);
-});
+// Each expert that has rows pads its scales by at most 127, so the host needs no counts.
+Shapes QuantizeFp4Shapes(const Shape& input, const Shape&, OptionalShape offsets, OptionalShape, OptionalShape sources,
+                         bool gated) {
+  const int64_t rows = sources ? (*sources)[0] : input[0], width = input[1] >> gated;
+  const int64_t padding = offsets ? (kSwizzleRows - 1) * std::min((*offsets)[0] - 1, rows) : 0;
+  return {{rows, width / 2}, {rows < 0 ? -1 : RoundUp(rows + padding, kSwizzleRows), RoundUp(width / 16, 4)}};
+}
+DataTypes QuantizeFp4Types(DataType, DataType, OptionalType, OptionalType, OptionalType) {
+  return {DataType::UINT8, DataType::FLOAT8_E4M3FN};
+}
+
+Tensors QuantizeFp4(const Tensor& given, const Tensor& given_scales, const OptionalTensor& given_offsets,
+                    const OptionalTensor& given_scale_offsets, const OptionalTensor& given_sources, bool gated) {
+  const DeviceScope scope(given);
+  const Tensor input = Aligned(given), global_scales = Contiguous(given_scales);
+  const OptionalTensor offsets = Aligned(given_offsets), scale_offsets = Aligned(given_scale_offsets),
+                       sources = Aligned(given_sources);
+  const auto shape_of = [](const OptionalTensor& tensor) {
+    return tensor ? paddle::optional<Shape>(tensor->shape()) : paddle::none;
+  };
+  const Shapes shapes = QuantizeFp4Shapes(input.shape(), {}, shape_of(offsets), {}, shape_of(sources), gated);
+  const Tensors outputs = AllocateAll(shapes, QuantizeFp4Types({}, {}, {}, {}, {}), input);
+  LaunchQuantizeFp4(
+      {Data(input), FloatTypeOf(input), int(input.dims()[0]), int(shapes[0][0]), int(2 * shapes[0][1]), gated,
+       Data<int>(sources), int(global_scales.numel()), Data<float>(global_scales), Data<int>(offsets),
+       Data<int>(scale_offsets), Data<uint8_t>(outputs[0]), Data<uint8_t>(outputs[1]), int(shapes[1][0])},
+      scope.stream());
+  return outputs;
+}
+
+PADDLE_MOE_OP(per_token_quant, PerTokenQuant<ScaleLayout::kRowMajor>, PerTokenQuantShapes, PerTokenQuantTypes,
+              PerTokenQuant<ScaleLayout::kColumnMajor>)
+    .Inputs({"input"})
+    .Outputs({"codes", "scales"})
+    .Attrs({"pad_rows: bool", "ue8m0: bool"});
+
+PADDLE_MOE_OP(masked_quant, MaskedQuant<ScaleLayout::kRowMajor>, MaskedQuantShapes, MaskedQuantTypes,
+              MaskedQuant<ScaleLayout::kColumnMajor>)
+    .Inputs({"input", "counts"})
+    .Outputs({"codes", "scales"})
+    .Attrs({"swiglu: bool", "ue8m0: bool"});
+
+PADDLE_MOE_OP(masked_swiglu, MaskedSwiglu, MaskedSwigluShapes, MaskedSwigluTypes)
+    .Inputs({"input", "counts"})
+    .Outputs({"output"});
+
+PADDLE_MOE_OP(quantize_fp4, QuantizeFp4, QuantizeFp4Shapes, QuantizeFp4Types)
+    .Inputs({"input", "global_scales", Optional("offsets"), Optional("scale_offsets"), Optional("sources")})
+    .Attrs({"gated: bool"})
+    .Outputs({"codes", "scales"});
 
 }  // namespace
 }  // namespace paddle_moe
-
-using namespace paddle_moe;
-
-PD_BUILD_OP(paddle_moe_per_token_quant)
-    .Inputs({"input"})
-    .Outputs({"codes", "scales"})
-    .Attrs({"pad_rows: bool", "ue8m0: bool"})
-    .SetKernelFn(PD_KERNEL(PerTokenQuant<ScaleLayout::kRowMajor>))
-    .SetInferShapeFn(PD_INFER_SHAPE(PerTokenQuantShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(PerTokenQuantTypes));
-
-PD_BUILD_OP(paddle_moe_masked_quant)
-    .Inputs({"input", "counts"})
-    .Outputs({"codes", "scales"})
-    .Attrs({"swiglu: bool", "ue8m0: bool"})
-    .SetKernelFn(PD_KERNEL(MaskedQuant<ScaleLayout::kRowMajor>))
-    .SetInferShapeFn(PD_INFER_SHAPE(MaskedQuantShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(MaskedQuantTypes));
-
-PD_BUILD_OP(paddle_moe_masked_swiglu)
-    .Inputs({"input", "counts"})
-    .Outputs({"output"})
-    .SetKernelFn(PD_KERNEL(MaskedSwiglu))
-    .SetInferShapeFn(PD_INFER_SHAPE(MaskedSwigluShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(MaskedSwigluTypes));

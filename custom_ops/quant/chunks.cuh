@@ -1,9 +1,9 @@
 // A chunk is the part of a row that one warp takes at once: a few consecutive values a lane.
 #pragma once
 
-#include "common/fp8.cuh"
-#include "common/swiglu.cuh"
 #include "common/warp.cuh"
+#include "formats/activation.cuh"
+#include "formats/fp8_codes.cuh"
 #include "quant/quant.h"
 
 namespace paddle_moe {

@@ -1,7 +1,7 @@
-// Block quantisation of a matrix, and quantisation and SwiGLU over the live rows of [groups, capacity, width].
+// Quantises activations: a matrix, the live rows of [groups, capacity, width], or rows that are sorted by expert.
 #pragma once
 
-#include "common/device.h"
+#include "common/scratch.h"
 
 namespace paddle_moe {
 
@@ -34,5 +34,33 @@ struct MaskedInput {
 void LaunchDenseQuant(const DenseInput& input, const QuantOutputs& outputs, cudaStream_t stream);
 void LaunchMaskedQuant(const MaskedInput& input, bool swiglu, const QuantOutputs& outputs, cudaStream_t stream);
 void LaunchMaskedSwiglu(const MaskedInput& input, void* output, cudaStream_t stream);
+
+struct Fp4QuantParams {
+  const void* input;  // 16-bit [input_rows, width], or twice as wide if gated
+  FloatType type;
+  int input_rows, num_rows, width;
+  bool gated;          // quantise the SwiGLU of a row's halves
+  const int* sources;  // null, or the input row of each row
+  int num_experts;
+  const float* global_scales;          // [num_experts]
+  const int *offsets, *scale_offsets;  // [num_experts + 1], or null for one expert with all the rows
+  uint8_t* codes;                      // [num_rows, width / 2]
+  uint8_t* scales;                     // swizzled, with zeros in all the padding
+  int scale_rows;
+};
+
+void LaunchQuantizeFp4(const Fp4QuantParams& params, cudaStream_t stream);
+
+// Writes `num_terms` bf16 arrays of `count` values, each the rounding of what those before it left. `count` is even.
+void LaunchSplitIntoBf16(const void* values, FloatType type, int64_t count, int num_terms, void* terms,
+                         cudaStream_t stream);
+
+// Points `values` at a bf16 copy in `scratch` if they are float32.
+inline void RoundFloat32(const void*& values, FloatType& type, int64_t count, Scratch& scratch, cudaStream_t stream) {
+  if (type != FloatType::kFp32) return;
+  void* const rounded = scratch.Take<uint16_t>(count);
+  if (scratch.allocated()) LaunchSplitIntoBf16(values, type, count, 1, rounded, stream);
+  values = rounded, type = FloatType::kBf16;
+}
 
 }  // namespace paddle_moe

@@ -8,11 +8,11 @@ namespace {
 
 // Fills in the input and the top-k outputs of `params`, launches, and returns the ids and the weights.
 Tensors Route(const Tensor& input, RoutingParams params, cudaStream_t stream) {
-  const Tensor packed = Packed(input);
+  const Tensor aligned = Aligned(input);
   params.num_tokens = input.numel() / params.rule.num_experts;
   const Tensor ids = Allocate({params.num_tokens, params.rule.top_k}, DataType::INT64, input.place());
   const Tensor weights = Allocate({params.num_tokens, params.rule.top_k}, DataType::FLOAT32, input.place());
-  params.input = Data<float>(packed);
+  params.input = Data<float>(aligned);
   params.ids = Data<int64_t>(ids);
   params.weights = Data<float>(weights);
   LaunchRouting(params, stream);
@@ -21,10 +21,10 @@ Tensors Route(const Tensor& input, RoutingParams params, cudaStream_t stream) {
 
 Tensors SoftmaxTopk(const Tensor& logits, const OptionalTensor& bias, int top_k, bool renormalize) {
   const DeviceScope scope(logits);
-  const OptionalTensor packed_bias = Packed(bias);
+  const OptionalTensor aligned_bias = Aligned(bias);
   RoutingParams params{};
   params.rule = {int(logits.dims()[logits.dims().size() - 1]), top_k, 1, 1, Scoring::kSoftmax, renormalize, 1.0f};
-  params.bias = Data<float>(packed_bias);
+  params.bias = Data<float>(aligned_bias);
   return Route(logits, params, scope.stream());
 }
 
@@ -32,24 +32,24 @@ Tensors SoftmaxTopk(const Tensor& logits, const OptionalTensor& bias, int top_k,
 Tensors GroupedTopk(const Tensor& input, const Tensor& second, bool from_logits, int num_groups, int top_groups,
                     int top_k, bool renormalize, float scaling_factor) {
   const DeviceScope scope(input);
-  const Tensor packed_second = Packed(second);
+  const Tensor aligned_second = Aligned(second);
   const Tensor dense_weights = Allocate(input.dims(), DataType::FLOAT32, input.place());
   RoutingParams params{};
   params.rule = {int(input.dims()[1]), top_k, num_groups, top_groups, Scoring::kSigmoid, renormalize, scaling_factor};
-  (from_logits ? params.bias : params.merits) = Data<float>(packed_second);
+  (from_logits ? params.bias : params.merits) = Data<float>(aligned_second);
   params.by_groups = true;
   params.dense_weights = Data<float>(dense_weights);
   const Tensors chosen = Route(input, params, scope.stream());
   return {dense_weights, chosen[1], chosen[0]};
 }
 
-Shapes SoftmaxTopkShapes(const Shape& logits, const paddle::optional<Shape>&, int top_k, bool) {
+Shapes SoftmaxTopkShapes(const Shape& logits, OptionalShape, int top_k, bool) {
   const int64_t length = logits.size() == 3 ? logits[1] : 1;
   const Shape chosen{logits[0] < 0 || length < 0 ? -1 : logits[0] * length, top_k};
   return {chosen, chosen};
 }
 
-DataTypes SoftmaxTopkTypes(DataType, const paddle::optional<DataType>&) { return {DataType::INT64, DataType::FLOAT32}; }
+DataTypes SoftmaxTopkTypes(DataType, OptionalType) { return {DataType::INT64, DataType::FLOAT32}; }
 
 Shapes GroupedTopkShapes(const Shape& input, const Shape&, bool, int, int, int top_k, bool, float) {
   return {input, {input[0], top_k}, {input[0], top_k}};
@@ -57,29 +57,16 @@ Shapes GroupedTopkShapes(const Shape& input, const Shape&, bool, int, int, int t
 
 DataTypes GroupedTopkTypes(DataType, DataType) { return {DataType::FLOAT32, DataType::FLOAT32, DataType::INT64}; }
 
-const PythonExports exports([](pybind11::module_& module) {
-  module.def("softmax_topk", &SoftmaxTopk);
-  module.def("grouped_topk", &GroupedTopk);
-});
-
-}  // namespace
-}  // namespace paddle_moe
-
-using namespace paddle_moe;
-
-PD_BUILD_OP(paddle_moe_softmax_topk)
-    .Inputs({"logits", paddle::Optional("bias")})
+PADDLE_MOE_OP(softmax_topk, SoftmaxTopk, SoftmaxTopkShapes, SoftmaxTopkTypes)
+    .Inputs({"logits", Optional("bias")})
     .Outputs({"ids", "weights"})
-    .Attrs({"top_k: int", "renormalize: bool"})
-    .SetKernelFn(PD_KERNEL(SoftmaxTopk))
-    .SetInferShapeFn(PD_INFER_SHAPE(SoftmaxTopkShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(SoftmaxTopkTypes));
+    .Attrs({"top_k: int", "renormalize: bool"});
 
-PD_BUILD_OP(paddle_moe_grouped_topk)
+PADDLE_MOE_OP(grouped_topk, GroupedTopk, GroupedTopkShapes, GroupedTopkTypes)
     .Inputs({"input", "second"})
     .Outputs({"dense_weights", "weights", "ids"})
     .Attrs({"from_logits: bool", "num_groups: int", "top_groups: int", "top_k: int", "renormalize: bool",
-            "scaling_factor: float"})
-    .SetKernelFn(PD_KERNEL(GroupedTopk))
-    .SetInferShapeFn(PD_INFER_SHAPE(GroupedTopkShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(GroupedTopkTypes));
+            "scaling_factor: float"});
+
+}  // namespace
+}  // namespace paddle_moe

@@ -9,7 +9,6 @@
 #include <cmath>
 
 #include "common/numbers.cuh"
-#include "common/swiglu.cuh"
 #include "common/warp.cuh"
 #include "routing/rule.h"
 

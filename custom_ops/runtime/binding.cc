@@ -32,6 +32,13 @@ std::vector<int> DeviceRates(const Tensor& tensor) {
   return rates;
 }
 
+bool IsCapturing(const Tensor& tensor) {
+  const DeviceScope scope(tensor);
+  cudaStreamCaptureStatus status;
+  CheckCuda(cudaStreamIsCapturing(scope.stream(), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
 // Records CUDA events on the stream of a tensor's device.
 class Stopwatch {
  public:
@@ -71,6 +78,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("compute_capability", &ComputeCapability);
   module.def("device_name", &DeviceName);
   module.def("device_rates", &DeviceRates);
+  module.def("is_capturing", &IsCapturing);
   pybind11::class_<Stopwatch>(module, "Stopwatch")
       .def(pybind11::init<const Tensor&>())
       .def("mark", &Stopwatch::Mark)

@@ -9,9 +9,6 @@
 namespace paddle_moe {
 namespace {
 
-using OptionalShape = paddle::optional<Shape>;
-using OptionalType = paddle::optional<DataType>;
-
 // The next counter of the device's Paddle generator. That counts 32-bit numbers, of which a counter gives four.
 RandomSource FromGenerator(const Tensor& input, cudaStream_t stream) {
   const phi::DeviceContext* context = paddle::experimental::DeviceContextPool::Instance().Get(input.place());
@@ -23,10 +20,10 @@ Tensors Sample(const Tensor& input, const OptionalTensor& temperature, const Opt
                const OptionalTensor& top_k, const OptionalTensor& top_p, const OptionalTensor& seeds,
                const OptionalTensor& offsets, int64_t seed, bool top_k_first) {
   const DeviceScope scope(input);
-  const Tensor rows = Packed(input);
-  const OptionalTensor temperatures = Packed(temperature), min_ps = Packed(min_p), top_ks = Packed(top_k),
-                       top_ps = Packed(top_p), row_seeds = Packed(seeds), row_offsets = Packed(offsets);
-  const Tensor ids = empty({input.dims()[0], 1}, DataType::INT64, input.place());
+  const Tensor rows = Aligned(input);
+  const OptionalTensor temperatures = Aligned(temperature), min_ps = Aligned(min_p), top_ks = Aligned(top_k),
+                       top_ps = Aligned(top_p), row_seeds = Aligned(seeds), row_offsets = Aligned(offsets);
+  const Tensor ids = Allocate({input.dims()[0], 1}, DataType::INT64, input.place());
   SampleParams params{};
   params.input = Data(rows);
   params.input_type = FloatTypeOf(rows);
@@ -45,21 +42,21 @@ Tensors Sample(const Tensor& input, const OptionalTensor& temperature, const Opt
   return {ids};
 }
 
-Shapes SampleShapes(const Shape& input, const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                    const OptionalShape&, const OptionalShape&, const OptionalShape&) {
+Shapes SampleShapes(const Shape& input, OptionalShape, OptionalShape, OptionalShape, OptionalShape, OptionalShape,
+                    OptionalShape) {
   return {{input[0], 1}};
 }
 
-DataTypes SampleTypes(const DataType&, const OptionalType&, const OptionalType&, const OptionalType&,
-                      const OptionalType&, const OptionalType&, const OptionalType&) {
+DataTypes SampleTypes(const DataType&, OptionalType, OptionalType, OptionalType, OptionalType, OptionalType,
+                      OptionalType) {
   return {DataType::INT64};
 }
 
 Tensors Filter(const Tensor& probs, const OptionalTensor& top_k, const OptionalTensor& min_p) {
   const DeviceScope scope(probs);
-  const Tensor rows = Packed(probs);
-  const OptionalTensor top_ks = Packed(top_k), min_ps = Packed(min_p);
-  const Tensor out = empty(rows.shape(), rows.dtype(), rows.place());
+  const Tensor rows = Aligned(probs);
+  const OptionalTensor top_ks = Aligned(top_k), min_ps = Aligned(min_p);
+  const Tensor out = Allocate(rows.dims(), rows.dtype(), rows.place());
   LaunchFilter({Data<float>(rows), int(rows.dims()[0]), int(rows.dims()[1]), Data<int64_t>(top_ks), Data<float>(min_ps),
                 Data<float>(out)},
                scope.stream());
@@ -68,37 +65,16 @@ Tensors Filter(const Tensor& probs, const OptionalTensor& top_k, const OptionalT
 
 Tensors TopKRenormProbs(const Tensor& probs, const Tensor& top_k) { return Filter(probs, top_k, {}); }
 Tensors MinPSampling(const Tensor& probs, const Tensor& min_p) { return Filter(probs, {}, min_p); }
-Shapes FilterShapes(const Shape& probs, const Shape&) { return {probs}; }
-DataTypes FilterTypes(const DataType& probs, const DataType&) { return {probs}; }
 
-const PythonExports exports([](pybind11::module_& module) {
-  module.def("sample", &Sample);
-  module.def("top_k_renorm_probs", &TopKRenormProbs);
-  module.def("min_p_sampling", &MinPSampling);
-});
+PADDLE_MOE_OP(sample, Sample, SampleShapes, SampleTypes)
+    .Inputs({"input", Optional("temperature"), Optional("min_p"), Optional("top_k"), Optional("top_p"),
+             Optional("seeds"), Optional("offsets")})
+    .Attrs({"seed: int64_t", "top_k_first: bool"})
+    .Outputs({"ids"});
+
+PADDLE_MOE_OP(top_k_renorm_probs, TopKRenormProbs, FirstShape, FirstType).Inputs({"probs", "top_k"}).Outputs({"out"});
+
+PADDLE_MOE_OP(min_p_sampling, MinPSampling, FirstShape, FirstType).Inputs({"probs", "min_p"}).Outputs({"out"});
 
 }  // namespace
 }  // namespace paddle_moe
-
-PD_BUILD_OP(paddle_moe_sample)
-    .Inputs({"input", paddle::Optional("temperature"), paddle::Optional("min_p"), paddle::Optional("top_k"),
-             paddle::Optional("top_p"), paddle::Optional("seeds"), paddle::Optional("offsets")})
-    .Attrs({"seed: int64_t", "top_k_first: bool"})
-    .Outputs({"ids"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::Sample))
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::SampleShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::SampleTypes));
-
-PD_BUILD_OP(paddle_moe_top_k_renorm_probs)
-    .Inputs({"probs", "top_k"})
-    .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::TopKRenormProbs))
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::FilterShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::FilterTypes));
-
-PD_BUILD_OP(paddle_moe_min_p_sampling)
-    .Inputs({"probs", "min_p"})
-    .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::MinPSampling))
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::FilterShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::FilterTypes));

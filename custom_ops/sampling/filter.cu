@@ -1,6 +1,6 @@
 // Writes out each row with the probabilities that top-k or min-p drops set to zero.
+#include "sampling/draw.cuh"
 #include "sampling/plan.cuh"
-#include "sampling/sampling.h"
 #include "sampling/threshold.cuh"
 
 namespace paddle_moe {
@@ -22,6 +22,18 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) FilterKernel(const FilterPa
   row.Summarize();
   const bool renormalize = top_k > 0 && top_k < params.vocab, unchanged = params.top_k && !renormalize;
   if (renormalize) row.RaiseFloor(TopKFloor(row, top_k));
+  if (renormalize && top_k == 1 && row.extremes.largest > 0) {  // Greedy: of equal entries, only the first is kept.
+    const int first = FindFirstEntry(row);
+    row.ForEachTile([&](int tile) {
+      row.ForEachSheet(tile, [&](int start) {
+        for (int i = 0; i < kLaneEntries; ++i) {
+          const int index = start + i / 4 * kQuadStride + i % 4;
+          if (index < params.vocab) params.out[row_start + index] = index == first;
+        }
+      });
+    });
+    return;
+  }
   const float floor = fmaxf(row.floor, __saturatef(min_p) * row.extremes.largest);
   // The reciprocal of a very small or very large sum would leave the normal range.
   const float scale = row.mass.total < 0x1p-64f ? 0x1p64f : row.mass.total > 0x1p64f ? 0x1p-64f : 1;

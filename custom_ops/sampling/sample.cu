@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SamplePa
   bool greedy = false;
   if constexpr (kLogits) {
     const float temperature = params.temperature[row_index];
-    greedy = !(temperature > 0) || (params.top_p && !(params.top_p[row_index] > 0));
+    greedy = !(temperature > 0) || (params.top_p && !(params.top_p[row_index] > 0)) ||
+             (params.top_k && params.top_k[row_index] == 1);
     row.weigh.scale = greedy ? INFINITY : fmaxf(float(M_LOG2E) / temperature, FLT_MIN);
   }
   row.Summarize();
@@ -138,7 +139,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SamplePa
     return;
   }
   const float top_p = request.top_p;
-  greedy |= !(top_p > 0) || !(row.mass.total <= FLT_MAX);
+  greedy |= !(top_p > 0) || request.top_k == 1 || !(row.mass.total <= FLT_MAX);
 
   if constexpr (kLogits) row.RaiseFloor(request.min_p);
   const float row_mass = row.mass.total;

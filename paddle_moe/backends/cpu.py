@@ -1,4 +1,4 @@
-"""The kernels of `cpu_ops`, which pip compiles with the package. A static graph gets the reference's ops instead."""
+"""The kernels of `custom_ops/cpu`, which pip compiles with the package. A static graph gets the reference's ops instead."""
 
 import functools
 import importlib

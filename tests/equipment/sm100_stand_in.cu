@@ -5,7 +5,7 @@
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/sm100_tile_scheduler_group.hpp>
 
-#include "sm100/arguments.cuh"
+#include "gemm/sm100/arguments.cuh"
 
 namespace paddle_moe {
 namespace {

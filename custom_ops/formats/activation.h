@@ -1,0 +1,22 @@
+// What joins an expert's gate and up products, for the CUDA and the CPU kernels alike.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace paddle_moe {
+
+struct Activation {
+  enum Kind : int { kSwiglu, kNumKinds };  // `Activation` in Python has the same numbers
+
+  Kind kind;
+  float limit;  // caps gate from above and up on both sides; infinite for none
+};
+
+inline Activation ActivationOf(int kind, float limit) {
+  if (kind < 0 || kind >= Activation::kNumKinds)
+    throw std::runtime_error("paddle_moe: unknown activation " + std::to_string(kind));
+  return {Activation::Kind(kind), limit};
+}
+
+}  // namespace paddle_moe

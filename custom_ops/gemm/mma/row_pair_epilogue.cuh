@@ -1,0 +1,46 @@
+// The epilogues of the loops that have weights on the MMA's row side, where a lane ends with two neighbouring row
+// pairs.
+#pragma once
+
+#include "formats/activation.cuh"
+
+namespace paddle_moe {
+
+struct RowPairValues {
+  float values[2][2];  // [row pair][side]
+};
+
+// A lane's row 2 j + e is row 8 j + 2 (lane % 4) + e of the tile, and `totals[row pair][4 j + 2 side + e]` belongs to
+// it.
+template <int kCount>
+__device__ __forceinline__ RowPairValues LaneRow(const float (&totals)[2][kCount], int index,
+                                                 const RowPairValues& factors) {
+  RowPairValues row;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    row.values[i / 2][i % 2] = totals[i / 2][index / 2 * 4 + i % 2 * 2 + index % 2] * factors.values[i / 2][i % 2];
+  return row;
+}
+
+// Calls `visit(index, offset, exists)` for the lane's rows, with the offset in the tile from its first one.
+template <int kTileRows, typename Visit>
+__device__ __forceinline__ void ForLaneRows(int num_rows, const Visit& visit) {
+  const int lane_rows = num_rows - threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kTileRows / 4; ++i) {
+    if (i % 4 == 0 && 4 * i >= num_rows) break;
+    visit(i, i / 2 * 8 + i % 2, i / 2 * 8 + i % 2 < lane_rows);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ uint2 RoundRowPairs(const RowPairValues& row) {
+  return {PackPair<T>(row.values[0][0], row.values[0][1]), PackPair<T>(row.values[1][0], row.values[1][1])};
+}
+
+// Two channels of the activation, from and to bf16.
+__device__ __forceinline__ uint32_t ActivateRowPairs(uint2 row_pairs, const PairActivation& activation) {
+  return activation(__byte_perm(row_pairs.x, row_pairs.y, 0x5410), __byte_perm(row_pairs.x, row_pairs.y, 0x7632));
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,73 @@
+#include "gemm/plan.h"
+
+#include <algorithm>
+
+namespace paddle_moe {
+namespace {
+
+// An expert's rows vary round their mean, and a second tile reads its weights again.
+constexpr int kMostLowTileRows = 40;
+
+// Four stages fit either way; what is left goes to the staging buffers.
+Fp8GemmConfig WithTileRows(int tile_rows) { return {tile_rows, 4, tile_rows == 64 ? 4 : 2}; }
+
+int UnpairedTileRows(int64_t mean_rows) { return mean_rows <= kMostLowTileRows ? 64 : 128; }
+
+// Pairs round the tiles of rows up to an even number.
+int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
+  const int rows = problem.rows.num_rows;
+  return int64_t{rows > kSmallTileRows ? 2 * CeilDiv(rows, 2 * kSmallTileRows) : 1} *
+         CeilDiv(problem.weights.rows, tile_columns);
+}
+
+SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
+  int columns = kNarrowestTile;
+  while (columns < kWidestTile && CountSmallTiles(problem, columns) > num_sms) columns *= 2;
+  // Adding slices takes as long as about ten stages. Clusters of four cannot reach every SM, so they leave some spare.
+  const int64_t tiles = CountSmallTiles(problem, kNarrowestTile);
+  const int blocks = problem.weights.depth / kScaleBlock;
+  if (blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4) return {columns, kMaxDepthSlices};
+  return {columns, blocks >= 24 && 2 * tiles <= num_sms ? 2 : 1};
+}
+
+}  // namespace
+
+// Sharing loads saves power, which limits large products. With few rows, it only halves the number of claims to spread.
+Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows) {
+  return WithTileRows(mean_rows < 64 ? UnpairedTileRows(mean_rows) : 256);
+}
+
+PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows) {
+  const bool low = mean_rows <= kMostLowTileRows;
+  const int tile_rows = low ? 64 : kPackedMaxTileRows;
+  const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
+  // A claim takes about as long as 48 KB of weights do.
+  return {tile_rows, std::min(fitting, low ? 6 : 8), CeilDiv(48 * 1024, SlabBytes(format))};
+}
+
+GemmPlan PlanGemm(const GroupedProblem& problem, int num_sms) {
+  const RowGroups& rows = problem.rows;
+  const bool dense = rows.layout == RowLayout::kDense, contiguous = rows.layout == RowLayout::kContiguous;
+  if (problem.backend != Backend::kSm90) return {GemmPlan::kPortable, {}, {kSegmentRows}, true};
+  if (dense && CountSmallTiles(problem, kWidestTile) <= 2 * num_sms)
+    return {GemmPlan::kSmall, PlanSmallTiles(problem, num_sms)};
+  // Contiguous groups bring up to a segment of padding each.
+  const int usual_rows =
+      contiguous ? std::max(rows.num_rows / rows.num_groups - kSegmentRows / 2, kSegmentRows) : problem.expected_rows;
+  const Fp8GemmConfig tiled =
+      usual_rows > kSegmentRows ? PlanFp8Tiles(usual_rows) : WithTileRows(UnpairedTileRows(usual_rows));
+  // Listing costs about 3 us. It pays once blocks take several tiles of uneven size, which they then claim as they go.
+  const int64_t usual_tiles =
+      int64_t{rows.num_groups} * CeilDiv(usual_rows, tiled.tile_rows) * CeilDiv(problem.weights.rows, kTileColumns);
+  return {GemmPlan::kTiled, {}, tiled, contiguous || (!dense && usual_tiles << tiled.paired() > 2 * num_sms)};
+}
+
+int PlanSortedTiles(const ExpertRows& rows, std::initializer_list<int> depths, int code_bits, int capability) {
+  // Up to here, few experts have more than one tile and so read their weights again.
+  if (rows.num_rows <= 4 * rows.num_experts) return kSortedGemvRows;
+  // TMA needs rows of whole 16-byte units, and less than a stage does not repay the pass over the inputs.
+  const auto suits_tma = [&](int depth) { return depth >= kSortedGemmDepth && depth * code_bits % 128 == 0; };
+  return capability == 90 && std::all_of(depths.begin(), depths.end(), suits_tma) ? kSortedGemmRows : kPortableTileRows;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,61 @@
+// Chooses each product's main loop and tiles. A plan is a pure function of the shape and the GPU, so that results never
+// depend on the data or on timing.
+#pragma once
+
+#include "gemm/problem.h"
+
+namespace paddle_moe {
+
+// Weight rows in a tile of Hopper's FP8 loop: 256 output columns, or 128 gate and 128 up rows.
+constexpr int kTileColumns = 256;
+
+constexpr int kSmallTileRows = 64, kNarrowestTile = 32, kWidestTile = kScaleBlock, kMaxDepthSlices = 4;
+constexpr int kPackedMaxTileRows = 144, kPackedMaxStages = 16, kPackedControlBytes = 5 * 1024;
+constexpr int kPortableTileRows = 64;
+constexpr int kSortedGemvRows = 8, kSortedGemmRows = 128, kSortedGemmDepth = 2 * kStepDepth;
+
+struct Fp8GemmConfig {
+  int tile_rows;        // 64 or 128; or 256, for two blocks that share each load of weights
+  int stages;           // of 128 along the depth
+  int staging_buffers;  // 2 or 4 for each warp, of 16 rows by 128 bytes
+
+  __host__ __device__ bool paired() const { return tile_rows == 256; }
+  __host__ __device__ int block_rows() const { return paired() ? 128 : tile_rows; }
+};
+
+// `mean_rows` is that of a group.
+Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows);
+
+struct PackedGemmConfig {
+  int tile_rows;  // 64 or kPackedMaxTileRows
+  int stages;
+  int claim_lead;  // steps before a tile's end at which the next is claimed
+};
+
+// A stage holds a slab of weights, and then the rows in bf16.
+__host__ __device__ constexpr int PackedStageBytes(int slab_bytes, int tile_rows) {
+  return slab_bytes + tile_rows * 2 * kStepDepth;
+}
+
+PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows);
+
+struct SmallGemmConfig {
+  int tile_columns;  // 32, 64 or 128
+  int slices;        // of the depth: 1, 2 or 4
+};
+
+struct GemmPlan {
+  enum Loop { kPortable, kSmall, kTiled } loop;
+  SmallGemmConfig small;
+  Fp8GemmConfig tiled;
+  bool listed;  // A kernel lists the tiles first.
+};
+
+// Reads only the problem's sizes, layout and backend.
+GemmPlan PlanGemm(const GroupedProblem& problem, int num_sms);
+
+// The height of the tiles, which names the loop: kSortedGemvRows, kSortedGemmRows or kPortableTileRows. `depths` are
+// those of the products that share the rows.
+int PlanSortedTiles(const ExpertRows& rows, std::initializer_list<int> depths, int code_bits, int capability);
+
+}  // namespace paddle_moe

@@ -1,0 +1,7 @@
+#include "gemm/sm100/tcgen05/gemm.cuh"
+
+namespace paddle_moe {
+
+static const Tcgen05Gemm<Scaling::kNvfp4, FloatType::kFp16> gemm;
+
+}  // namespace paddle_moe

@@ -1,0 +1,350 @@
+// One block on each SM: a scheduler claims tiles of 256 weight rows, three warps fill a ring of stages, and two
+// warpgroups decode the weights into WGMMA's register operand. Tokens are its other operand, as wide as the tile needs.
+#include "common/launch.cuh"
+#include "formats/all.cuh"
+#include "gemm/loops.h"
+#include "gemm/mma/row_pair_epilogue.cuh"
+#include "gemm/sm90/work_queue.cuh"
+
+// After the header that it extends.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kRowBytes = 2 * kStepDepth;
+
+struct alignas(16) Item {
+  ItemKind kind;  // its number is that of the phase
+  int group, panel;
+  int first_row, num_rows;
+  int tile;
+  bool weights_reused;  // by other row tiles
+
+  __device__ void AddProgress(int* progress) const { atomicAdd(progress + tile, 1); }
+};
+
+struct Pipeline {
+  WorkQueue<Item> queue;
+  alignas(16) float scales[kQueueSlots][2 * kPanelRowPairs];  // they arrive with the item's first stage
+  Barrier full[kPackedMaxStages], empty[kPackedMaxStages];
+};
+static_assert(sizeof(Pipeline) <= kPackedControlBytes);
+static_assert(kPanelRowPairs == 16 * kConsumerWarps, "a lane takes two row pairs, and four lanes share them");
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define PADDLE_MOE_TILE_WIDTHS(X) \
+  X(8) X(16) X(24) X(32) X(40) X(48) X(56) X(64) X(72) X(80) X(88) X(96) X(104) X(112) X(120) X(128) X(136) X(144)
+
+template <int kRows>
+struct AtomOf;
+#define PADDLE_MOE_ATOM(rows)                                                                                         \
+  template <>                                                                                                         \
+  struct AtomOf<rows>                                                                                                 \
+      : cute::SM90::GMMA::MMA_64x##rows##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> { \
+  };
+PADDLE_MOE_TILE_WIDTHS(PADDLE_MOE_ATOM)
+#undef PADDLE_MOE_ATOM
+
+// [2 j + e] holds the lane's two row pairs for row 8 j + 2 (lane % 4) + e, each a pair of bf16.
+using Results = uint2[kPackedMaxTileRows / 4];
+
+template <size_t... kIndices>
+__device__ __forceinline__ void MultiplyAdd(const uint32_t (&weights)[4], uint64_t rows,
+                                            float (&sums)[sizeof...(kIndices)], std::index_sequence<kIndices...>) {
+  AtomOf<2 * sizeof...(kIndices)>::fma(weights[0], weights[1], weights[2], weights[3], rows, sums[kIndices]...);
+}
+
+// Tile `index` of a phase. Those of a run share its rows evenly.
+__device__ __forceinline__ Item PlaceItem(const PackedGemmProblem& problem, int phase, uint32_t index) {
+  const uint32_t panels = problem.phases[phase].product.panels;
+  const auto run = BitCast<TileRun>(__ldcg(reinterpret_cast<const int4*>(problem.tiles.runs + index / panels)));
+  const uint32_t run_tiles = CeilDiv(uint32_t(run.num_rows), problem.config.tile_rows);
+  const auto [tile, panel] = PlaceInRun(run, run_tiles, index, panels);
+  const int rows = RoundUp(CeilDiv(uint32_t(run.num_rows), run_tiles), 8);
+  return {
+      ItemKind(phase),       run.group,    panel, run.first_row + tile * rows, min(run.num_rows - tile * rows, rows),
+      run.first_tile + tile, run_tiles > 1};
+}
+
+__device__ __forceinline__ void ScheduleItems(const PackedGemmProblem& problem, Pipeline& pipeline) {
+  int number = atomicAdd(problem.next_item, 1);
+  const int num_tiles = __ldcg(&problem.tiles.counters->num_tiles);
+  const int gated = num_tiles * problem.phases[0].product.panels,
+            all = gated + num_tiles * problem.phases[1].product.panels;
+  QueueWriter<Item> queue(pipeline.queue, problem.tiles.progress);
+  for (; number < all; number = atomicAdd(problem.next_item, 1))
+    queue.Post(PlaceItem(problem, number >= gated, number >= gated ? number - gated : number),
+               number < gated && all > gated);
+  queue.Stop();
+}
+
+template <typename Format>
+class Warp {
+ public:
+  __device__ Warp(const PackedGemmProblem& problem, uint8_t* stages, Pipeline& pipeline)
+      : problem_(problem), config_(problem.config), stages_(stages), pipeline_(pipeline), lane_(threadIdx.x % 32) {}
+
+  __device__ __forceinline__ void LoadWeights() {
+    using Hint = cute::TMA::CacheHintSm90;
+    ForItems([&](const Item& item, int phase, int) {
+      const PackedProduct& product = problem_.phases[phase].product;
+      const uint8_t* slab = PackedGroup(product, Uniform(item.group)).Panel(Uniform(item.panel));
+      const auto hint = static_cast<uint64_t>(Uniform(item.weights_reused) ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+      const int claim_step = max(product.steps - config_.claim_lead, 0);
+#pragma unroll 1
+      for (int step = 0; step < product.steps; ++step, slab += kSlabBytes, ring_.Advance(config_.stages)) {
+        Barrier& full = pipeline_.full[ring_.stage];
+        ArriveIf(lane_ == 0 && step == claim_step, pipeline_.queue.wanted);
+        pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
+        if (cute::elect_one_sync()) {
+          full.arrive_and_expect_tx(kSlabBytes);
+          asm volatile(
+              "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+              "%4;" ::"r"(SharedAddress(Stage())),
+              "l"(slab), "n"(kSlabBytes), "r"(SharedAddress(&full)), "l"(hint)
+              : "memory");
+        }
+        __syncwarp();
+      }
+    });
+  }
+
+  __device__ __forceinline__ void LoadRows() {
+    ForItems([&](const Item& item, int phase, int slot) {
+      const PackedGroup group(problem_.phases[phase].product, item.group);
+#pragma unroll
+      for (int i = 0; kHasScales<Format> && i < 2 * kPanelRowPairs; i += kRowLoaderThreads) {
+        const int row = i + threadIdx.x % kRowLoaderThreads;
+        CopyAsync4(SharedAddress(pipeline_.scales[slot] + row),
+                   group.Scale(item.panel * kPanelRowPairs + row / 2, row % 2));
+      }
+      const int num_rows = Uniform(item.num_rows);
+      if (num_rows <= 16) return Gather<2>(item, phase, num_rows);
+      if (num_rows <= 40) return Gather<5>(item, phase, num_rows);
+      if (num_rows <= 64) return Gather<8>(item, phase, num_rows);
+      num_rows <= 104 ? Gather<13>(item, phase, num_rows) : Gather<kPackedMaxTileRows / 8>(item, phase, num_rows);
+    });
+  }
+
+  __device__ __forceinline__ void Consume(int warp) {
+    ForItems([&](const Item& item, int phase, int slot) __attribute__((always_inline)) {
+      const PackedProduct& product = problem_.phases[phase].product;
+      const int num_rows = Uniform(item.num_rows), first_row_pair = Uniform(item.panel) * kPanelRowPairs;
+      // The lane's first row pair in the panel, and where its results go. For the SwiGLU to come out in WGMMA's order
+      // in whole sectors, a warp takes four channels of every sixteen.
+      const bool reordered = phase == 0 && !problem_.plain_order;
+      const int row_pair =
+          reordered ? warp / 4 * 64 + lane_ / 8 * 16 + warp % 4 * 4 + lane_ / 4 % 2 * 2 : 16 * warp + lane_ / 4 * 2;
+      const int place = reordered ? 16 * warp + lane_ / 4 % 2 * 8 + lane_ / 8 * 2 : row_pair;
+      const float* const scales = pipeline_.scales[slot] + 2 * row_pair;
+      Results results;
+      switch (CeilDiv(uint32_t(num_rows), 8)) {
+#define PADDLE_MOE_CASE(rows)                           \
+  case rows / 8:                                        \
+    Multiply<rows>(product, row_pair, scales, results); \
+    break;
+        PADDLE_MOE_TILE_WIDTHS(PADDLE_MOE_CASE)
+#undef PADDLE_MOE_CASE
+        default:
+          __builtin_unreachable();
+      }
+      Store(item, phase, num_rows, first_row_pair + place, results);
+    });
+  }
+
+ private:
+  static constexpr int kSlabBytes = kSlabBytesOf<Format>;
+
+  __device__ uint8_t* Stage() const {
+    return stages_ + ring_.stage * PackedStageBytes(kSlabBytesOf<Format>, config_.tile_rows);
+  }
+
+  // Calls `work(item, phase, slot)` for each posted item.
+  template <typename Work>
+  __device__ __forceinline__ void ForItems(const Work& work) {
+    ForEachItem(pipeline_.queue, [&](const Item& item, ItemKind kind, int slot)
+                                     __attribute__((always_inline)) { work(item, int(kind), slot); });
+  }
+
+  // Eight threads copy each row; a tile's last row stands in for those past its end. Every row keeps its own pointer,
+  // since a copy holds on to its address registers, and computing each address in turn would starve the products.
+  template <int kPasses>
+  __device__ __forceinline__ void Gather(const Item& item, int phase, int num_rows) {
+    const PackedGemmPhase& source = problem_.phases[phase];
+    const int thread = threadIdx.x % kRowLoaderThreads, steps = source.product.steps;
+    uint32_t indices[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int listed = item.first_row + min(8 * i + thread / 8, num_rows - 1);
+      indices[i] = source.source_rows ? __ldg(source.source_rows + listed) : listed;
+    }
+    const uint8_t* rows[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      rows[i] = static_cast<const uint8_t*>(source.input) + thread % 8 * 16 +
+                uint64_t{indices[i]} * uint32_t(steps * kRowBytes);
+    if (phase == 1 && problem_.phases[0].product.panels > 0) {
+      while (LoadProgress(problem_.tiles.progress + item.tile) < problem_.phases[0].product.panels) __nanosleep(32);
+      __syncwarp();
+    }
+#pragma unroll 1
+    for (int left = steps; left > 0; left -= 2) {
+#pragma unroll
+      for (int step = 0; step < 2; ++step, ring_.Advance(config_.stages)) {
+        const uint32_t target = SharedAddress(Stage()) + kSlabBytes + SwizzledOffset(thread / 8, thread);
+        pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
+#pragma unroll
+        for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 8 * kRowBytes, rows[i] + step * kRowBytes);
+        ArriveAfterCopies(pipeline_.full[ring_.stage]);
+      }
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) rows[i] += 2 * kRowBytes;
+    }
+  }
+
+  // One row pair's weights are decoded while the other's products run.
+  template <int kRows>
+  __device__ __forceinline__ void Multiply(const PackedProduct& product, int row_pair, const float* scales,
+                                           Results& results) {
+    // bf16 is loaded straight into the registers that the products read, and so cannot be loaded ahead.
+    constexpr bool kLoadsAhead = !std::is_same_v<Format, Bf16Format>;
+    const uint64_t first_rows = SwizzledTileDescriptor(SharedAddress(stages_) + kSlabBytes);
+    const int unit = uint32_t(row_pair) / kTileRowPairs * kUnitBytesOf<Format>;
+    float totals[2][kRows / 2] = {};
+    typename Format::Share shares[2];
+    Fragments weights[2];
+    const auto load = [&](int i) {
+      shares[i] = LoadShare<Format>(Stage() + unit, ShareIndex(row_pair, lane_ % 4) ^ kNextRowPair * i);
+    };
+    const auto start_step = [&] {
+      pipeline_.full[ring_.stage].wait(ring_.phase);
+      load(0);
+      if (kLoadsAhead) load(1);
+    };
+    const auto multiply = [&](int i, uint32_t rows) {
+#pragma unroll
+      for (auto& fragment : weights[i]) FenceRegisters(fragment);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        MultiplyAdd(weights[i][j], (first_rows & ~0xffffffffull) | (rows + 2 * j), totals[i],
+                    std::make_index_sequence<kRows / 2>());
+      }
+      cute::warpgroup_commit_batch();
+    };
+    start_step();
+    Format::Decode(shares[0], weights[0]);
+    int left = product.steps;
+#pragma unroll 1
+    do {
+      const uint32_t rows = uint32_t(first_rows) +
+                            ring_.stage * (uint32_t(PackedStageBytes(kSlabBytesOf<Format>, config_.tile_rows)) / 16);
+      Barrier& empty = pipeline_.empty[ring_.stage];
+      multiply(0, rows);
+      if (!kLoadsAhead) load(1);
+      Format::Decode(shares[1], weights[1]);
+      ring_.Advance(config_.stages), --left;
+      if (kLoadsAhead && left > 0) start_step();
+      multiply(1, rows);
+      cute::warpgroup_wait<1>();
+      if (!kLoadsAhead && left > 0) start_step();
+      Format::Decode(shares[0], weights[0]);
+#pragma unroll
+      for (auto& fragment : weights[0]) FenceRegisters(fragment);
+      // With products in flight from one pass to the next, every width would hold registers of its own throughout.
+      cute::warpgroup_wait<0>();
+      empty.arrive();
+    } while (left > 0);
+    RowPairValues factors;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) factors.values[i / 2][i % 2] = RowFactor<Format>(scales[i], product.input_multiplier);
+    FenceRegisters(totals[0]), FenceRegisters(totals[1]);
+    // Totals that outlived this function would need a second set of registers.
+#pragma unroll
+    for (int i = 0; i < kPackedMaxTileRows / 4; ++i)
+      results[i] = i < kRows / 4 ? RoundRowPairs<Bf16>(LaneRow(totals, i, factors)) : uint2{};
+  }
+
+  __device__ __forceinline__ void Store(const Item& item, int phase, int num_rows, int place,
+                                        const Results& results) const {
+    const PackedGemmPhase& target = problem_.phases[phase];
+    const uint32_t row_bytes = 2 * target.output_stride, column = place << phase;
+    uint8_t* const first =
+        static_cast<uint8_t*>(target.output) + uint64_t(item.first_row + lane_ % 4 * 2) * row_bytes + 2 * column;
+    const auto address = [&](uint32_t offset) { return first + uint64_t{offset} * row_bytes; };
+    if (phase == 1) {
+      const bool inside = column < target.output_columns;
+      ForLaneRows<kPackedMaxTileRows>(num_rows, [&](int i, int offset, bool exists) {
+        if (exists && inside) *reinterpret_cast<uint2*>(address(offset)) = results[i];
+      });
+      return;
+    }
+    const PairActivation activation(problem_.activation);
+    ForLaneRows<kPackedMaxTileRows>(num_rows, [&](int i, int offset, bool exists) {
+      uint32_t hidden = ActivateRowPairs(results[i], activation);
+      cute::warpgroup_fence_operand(hidden);  // Else each row's arithmetic gets a branch of its own.
+      if (exists) *reinterpret_cast<uint32_t*>(address(offset)) = hidden;
+    });
+  }
+
+  const PackedGemmProblem& problem_;
+  const PackedGemmConfig& config_;
+  uint8_t* const stages_;
+  Pipeline& pipeline_;
+  const int lane_;
+  RingCursor ring_;
+};
+
+#endif
+
+template <typename Format>
+__global__ void __launch_bounds__(kWgmmaThreads, 1)
+    PackedGemmKernel(const __grid_constant__ PackedGemmProblem problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) uint8_t shared[];
+  Pipeline& pipeline = *reinterpret_cast<Pipeline*>(
+      shared + problem.config.stages * PackedStageBytes(kSlabBytesOf<Format>, problem.config.tile_rows));
+  if (threadIdx.x < kPackedMaxStages) {
+    pipeline.full[threadIdx.x].init(1 + kRowLoaderThreads);
+    pipeline.empty[threadIdx.x].init(kConsumerWarps * 32);
+  }
+  pipeline.queue.Init();
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+  if (threadIdx.x == 0) PrefetchTogether(problem.likely_weights);
+  WaitForPreviousKernel();
+  ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
+
+  const int index = Uniform(threadIdx.x / 32);
+  // Through a shuffle, or every step would work the address out again.
+  Warp<Format> warp(problem, static_cast<uint8_t*>(__cvta_shared_to_generic(Uniform(SharedAddress(shared)))), pipeline);
+  if (index < kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    warp.Consume(index);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (index == kConsumerWarps) {
+      if (threadIdx.x % 32 == 0) ScheduleItems(problem, pipeline);
+    } else if (index == kConsumerWarps + 1) {
+      warp.LoadWeights();
+    } else {
+      warp.LoadRows();
+    }
+  }
+#endif
+}
+
+}  // namespace
+
+void LaunchPackedGemm(const PackedGemmProblem& problem, cudaStream_t stream) {
+  const int shared_bytes =
+      problem.config.stages * PackedStageBytes(SlabBytes(problem.format), problem.config.tile_rows) + sizeof(Pipeline);
+  DispatchPackedFormat(problem.format, [&](auto packed) {
+    Launch<PackedGemmKernel<decltype(packed)>>({unsigned(CurrentDevice().num_sms), kWgmmaThreads, shared_bytes}, stream,
+                                               problem);
+  });
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,78 @@
+// Chooses between the `stream` loop and the tiled ones, whose tiles gemm/plan.cc chooses.
+#include <algorithm>
+
+#include "moe/experts.h"
+#include "moe/stream.h"
+
+namespace paddle_moe {
+namespace {
+
+// Cuts each of a block's `tiles` along its depth so that the warps get equal shares in few rounds.
+StreamConfig PlanStream(const ExpertsShape& shape, int tiles, int depth_blocks, int most_warps, int num_sms) {
+  constexpr int kTaskOverhead = 2, kMostSplits = 16;
+  StreamConfig best{};
+  int least_cost = INT32_MAX;
+  for (int splits = 1; splits <= std::min(depth_blocks, kMostSplits); ++splits) {
+    const int split_blocks = CeilDiv(depth_blocks, splits), tasks = tiles * CeilDiv(depth_blocks, split_blocks);
+    const int rounds = CeilDiv(tasks, most_warps), warps = std::max(CeilDiv(tasks, rounds), kMaxStreamPairs / 32);
+    // More than 120 KB in flight only add latency.
+    const bool in_threes = split_blocks % 3 == 0 && !shape.portable() && warps <= 20;
+    const int batch = shape.format.packed() ? StreamUnits(shape.format, warps <= 16) : in_threes ? 3 : 2;
+    // A batch of FP8 that is not full takes as long as one that is.
+    const int cost = rounds * ((shape.format.packed() ? split_blocks : RoundUp(split_blocks, batch)) + kTaskOverhead);
+    if (cost < least_cost) least_cost = cost, best = {warps, batch, split_blocks, num_sms};
+  }
+  return best;
+}
+
+bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
+  // The tiled kernel is the faster one as soon as it has tiles for every SM.
+  const int64_t gate_up_tiles = shape.pairs() * shape.slice_width() / kScaleBlock;
+  if (shape.num_tokens > 8 || shape.pairs() > kMaxStreamPairs ||
+      (shape.num_tokens > 1 && 2 * gate_up_tiles > 3 * num_sms))
+    return false;
+  const int pairs = shape.pairs(), down_tiles = CeilDiv(CeilDiv(shape.hidden, num_sms), 16);
+  // With few warps both kernels fit an SM, and down's weights load under gate and up. Only the shortest calls gain.
+  const int64_t values = int64_t{3} * pairs * shape.hidden * shape.intermediate;
+  const bool brief = shape.format.packed() && shape.num_tokens == 1 &&
+                     values / (2 * kTileRowPairs * kStepDepth) * shape.format.unit_bytes <= 32 << 20;
+  const int warps = shape.portable() || brief ? 12 : shape.format.packed() ? 28 : 24;
+  plan.stream_gate_up = PlanStream(shape, CeilDiv(pairs * shape.intermediate / 8, num_sms),
+                                   CeilDiv(shape.hidden, kScaleBlock), warps, num_sms);
+  plan.stream_down = PlanStream(shape, pairs * down_tiles, shape.slice_width() / kScaleBlock, warps, num_sms);
+  return StreamSharedBytes(shape, plan) <= (shape.portable() ? 96 : 220) * 1024;
+}
+
+int64_t MeanRows(const ExpertsShape& shape, int num_sms) {
+  if (!shape.expected_rows) return int64_t{shape.num_tokens} * shape.top_k / shape.num_experts;
+  // Low tiles finish sooner, which is all that counts while each has an SM to itself.
+  const int64_t low_tiles = int64_t{shape.num_experts} * CeilDiv(shape.expected_rows, PlanFp8Tiles(1).tile_rows) *
+                            (shape.slice_width() / kScaleBlock);
+  return low_tiles <= num_sms ? 1 : shape.expected_rows;
+}
+
+}  // namespace
+
+ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
+  ExpertsPlan plan{};
+  const bool packed = shape.format.packed();
+  const int64_t mean_rows = MeanRows(shape, num_sms);
+  if (shape.portable()) {
+    plan.tile_rows = kPortableTileRows;
+  } else if (packed) {
+    plan.packed = PlanPackedTiles(shape.format, mean_rows);
+    plan.tile_rows = plan.packed.tile_rows;
+  } else {
+    plan.tiled = PlanFp8Tiles(mean_rows);
+    plan.tile_rows = plan.tiled.tile_rows;
+  }
+  // Memory is idle during the sort. Any more than this slows the sort by as much as it saves.
+  if (shape.expected_rows || (packed ? 2 : 1) * shape.pairs() >= shape.num_experts)
+    plan.early_bytes = (packed ? 10 : 4) << 20;
+  // The `stream` loop reads 16-bit tokens, and on sm100 only FP8 weights lie as it wants them.
+  if (!shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
+    plan.streams = PlanStreams(shape, num_sms, plan);
+  return plan;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,38 @@
+// The router of an MoE layer: tokens in, chosen experts and their weights out.
+#pragma once
+
+#include "common/backend.h"
+#include "common/scratch.h"
+#include "routing/rule.h"
+
+namespace paddle_moe {
+
+// Three bf16 terms add up to any float32 exactly, and two to any fp16.
+constexpr int kRouterTerms = 3;
+static_assert(int(FloatType::kFp16) + 1 == 2 && int(FloatType::kFp32) + 1 == kRouterTerms);
+
+struct RouterParams {
+  int num_tokens, hidden;
+  const void* input;  // [num_tokens, hidden]; the kernels get bf16 [input_terms, num_tokens, hidden]
+  FloatType input_type;
+  const void* weights;    // bf16 [kRouterTerms, num_experts, hidden]
+  const int* used_terms;  // how many of those are not all zero; on the GPU, so that captured graphs follow new weights
+  const float* bias;      // null, or [num_experts]
+  RoutingRule rule;
+  int64_t* topk_ids;  // [num_tokens, top_k]
+  float* topk_weights;
+  Backend backend;
+
+  __host__ __device__ int input_terms() const { return int(input_type) + 1; }
+};
+
+struct PartialLogits {
+  float* values;  // [splits, num_tokens, row_stride]
+  int row_stride, split_depth;
+};
+
+void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream);
+
+void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream);
+
+}  // namespace paddle_moe

@@ -1,7 +1,0 @@
-#include "tcgen05/gemm.cuh"
-
-namespace paddle_moe {
-
-static const Tcgen05Gemm<Scaling::kNvfp4, FloatType::kBf16> gemm;
-
-}  // namespace paddle_moe
