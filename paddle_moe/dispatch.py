@@ -71,7 +71,7 @@ def call_kernel(name: str, *args: Any) -> Any:
         outputs = getattr(module, name)(*args)
     else:
         outputs = paddle._C_ops._run_custom_op(f"paddle_moe_{name}", *args)
-    return outputs[0] if len(outputs) == 1 else outputs
+    return outputs[0] if outputs and len(outputs) == 1 else outputs
 
 
 def call_reference(reference: Callable[..., Any], *args: Any) -> Any:

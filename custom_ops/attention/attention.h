@@ -91,7 +91,10 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device);
 int64_t BalancedScratchFloats(const Params& params, const DecodeConfig& config);
 
 // Both also fill the rows that no kernel attends: zeros after the last sequence, NaN for one longer than max_queries.
-void LaunchDirectDecode(const Params& params, const DecodeConfig& config, cudaStream_t stream);
+// Given a `rope`, whose `q_out` is the queries, the direct kernel first does that kernel's work. Each sequence then has
+// at most one query, and is in the slot of its own number.
+void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const struct RopeParams* rope,
+                        cudaStream_t stream);
 void LaunchBalancedDecode(const Params& params, const DecodeConfig& config, float* scratch, cudaStream_t stream);
 
 void LaunchPortablePrefill(const Params& params, cudaStream_t stream);

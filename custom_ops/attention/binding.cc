@@ -1,4 +1,4 @@
-// The two ops behind every attention function: `rope_and_cache` and `attention`.
+// The two ops behind every attention function, `rope_and_cache` and `attention`, and `paged_attention`, which is both.
 #include "common/binding.h"
 
 #include "attention/attention.h"
@@ -60,6 +60,12 @@ struct CacheTensors {
         row_axis(k.dims().size() - (heads_first ? 2 : 3)),
         head_axis(k.dims().size() - (heads_first ? 3 : 2)) {}
 
+  // Kernels that write need the caller's own memory.
+  void CheckInPlace(const Tensor& keys, const Tensor& values) const {
+    if (Data(k) != Data(keys) || Data(v) != Data(values))
+      throw pybind11::value_error("k_cache and v_cache must have contiguous heads that start on 16 bytes");
+  }
+
   int num_heads() const { return k.dims()[head_axis]; }
 
   KvCache Describe() const {
@@ -79,9 +85,33 @@ struct CacheTensors {
   }
 };
 
+int WindowSide(int side) { return side < 0 ? kUnbounded : std::min(side, kUnbounded); }
+
 Shape LseShape(const Shape& q, bool with_lse) {
   if (!with_lse) return {0};
   return q.size() == 4 ? Shape{q[0], q[2], q[1]} : Shape{q[1], q[0]};
+}
+
+// A `rope` makes the queries and writes the cache first.
+void Attend(Params params, Backend backend, const RopeParams* rope, const Tensor& beside, cudaStream_t stream) {
+  params.decode_queries = ChooseDecodeQueries(params);
+  const bool prefills = params.max_queries > params.decode_queries, decodes = params.decode_queries > 0;
+  const DecodeConfig config = decodes ? ChooseDecodeConfig(params, CurrentDevice()) : DecodeConfig{};
+  const bool rotates_inside = rope && params.max_queries == 1 && config.cluster_size > 0 && Knob("rope_inside", 1);
+  if (rope && !rotates_inside) LaunchRopeAndCache(*rope, stream);
+  Tensor counter, scratch;
+  if (prefills && backend == Backend::kSm90 && params.cache.capacity() > 0) {
+    counter = Allocate({1}, DataType::INT32, beside.place());
+    LaunchHopperPrefill(params, Data<int>(counter), stream);
+  } else if (prefills) {
+    LaunchPortablePrefill(params, stream);
+  }
+  if (config.cluster_size > 0) {
+    LaunchDirectDecode(params, config, rotates_inside ? rope : nullptr, stream);
+  } else if (decodes) {
+    scratch = Allocate({BalancedScratchFloats(params, config)}, DataType::FLOAT32, beside.place());
+    LaunchBalancedDecode(params, config, Data<float>(scratch), stream);
+  }
 }
 
 Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& block_table,
@@ -94,11 +124,9 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   const Tensor out = Allocate(q.dims(), q.dtype(), q.place());
   const Tensor lse = Allocate(common::make_ddim(LseShape(shape, with_lse)), DataType::FLOAT32, q.place());
   if (q.numel() == 0) return {out, lse};
-  const DeviceInfo& device = CurrentDevice();
   const Tokens queries(q);
   const CacheTensors cache(k, v, block_table, k_scale, v_scale, heads_first);
   const OptionalTensor lengths[] = {Aligned(query_offsets), Aligned(key_offsets), Aligned(key_counts)};
-  const auto bound = [](int side) { return side < 0 ? kUnbounded : std::min(side, kUnbounded); };
 
   Params params{};
   params.type = FloatTypeOf(q);
@@ -116,30 +144,11 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   params.keys_appended = keys_appended;
   params.scale_log2 = scale * M_LOG2E;
   params.top_left = window_left == kTopLeft;
-  params.window_left = bound(window_left);
-  params.window_right = bound(window_right);
+  params.window_left = WindowSide(window_left);
+  params.window_right = WindowSide(window_right);
   params.out = Data(out);
   params.lse = Data<float>(lse);
-  params.decode_queries = ChooseDecodeQueries(params);
-
-  Tensor counter, scratch;
-  if (params.max_queries > params.decode_queries) {
-    if (BackendOf(backend) == Backend::kSm90 && params.cache.capacity() > 0) {
-      counter = Allocate({1}, DataType::INT32, q.place());
-      LaunchHopperPrefill(params, Data<int>(counter), scope.stream());
-    } else {
-      LaunchPortablePrefill(params, scope.stream());
-    }
-  }
-  if (params.decode_queries > 0) {
-    const DecodeConfig config = ChooseDecodeConfig(params, device);
-    if (config.cluster_size > 0) {
-      LaunchDirectDecode(params, config, scope.stream());
-    } else {
-      scratch = Allocate({BalancedScratchFloats(params, config)}, DataType::FLOAT32, q.place());
-      LaunchBalancedDecode(params, config, Data<float>(scratch), scope.stream());
-    }
-  }
+  Attend(params, BackendOf(backend), nullptr, q, scope.stream());
   return {out, lse};
 }
 
@@ -171,6 +180,14 @@ Shapes RotatedShapes(const Shape& q, int num_heads, int num_kv_heads, int head_d
   return {q.size() == 2 ? Shape{q[0], num_heads, head_dim} : q, kv, kv};
 }
 
+// `qkv` is [tokens, (heads + 2 kv_heads) * head_dim], and `params` has those three sizes.
+void DescribePackedRows(const Tensor& qkv, RopeParams& params) {
+  params.num_tokens = qkv.dims()[0];
+  params.q = params.k = params.v = {Data<char>(qkv), 0, StrideBytes(qkv, 0), params.head_dim * 2};
+  params.k.data = params.q.At(0, 0, params.num_heads);
+  params.v.data = params.q.At(0, 0, params.num_heads + params.num_kv_heads);
+}
+
 // Without `k` and `v`, `q` is the packed [tokens, (heads + 2 kv_heads) * head_dim].
 Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, const OptionalTensor& k_cache,
                      const OptionalTensor& v_cache, const OptionalTensor& block_table, const OptionalTensor& k_scale,
@@ -184,6 +201,7 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
   if (q.numel() == 0) return outputs;
 
   RopeParams params{};
+  params.num_heads = num_heads, params.num_kv_heads = num_kv_heads, params.head_dim = head_dim;
   std::vector<Tokens> inputs;
   const Tensor packed = k ? q : WithAlignedHeads(q);
   if (k) {
@@ -191,16 +209,10 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
     params.num_tokens = inputs[0].count;
     params.q = inputs[0].rows, params.k = inputs[1].rows, params.v = inputs[2].rows;
   } else {
-    params.num_tokens = q.dims()[0];
-    params.q = params.k = params.v = {Data<char>(packed), 0, StrideBytes(packed, 0), head_dim * 2};
-    params.k.data = params.q.At(0, 0, num_heads);
-    params.v.data = params.q.At(0, 0, num_heads + num_kv_heads);
+    DescribePackedRows(packed, params);
   }
   params.type = FloatTypeOf(q);
   params.num_sequences = first_positions.numel();
-  params.num_heads = num_heads;
-  params.num_kv_heads = num_kv_heads;
-  params.head_dim = head_dim;
   params.q_out = Tokens(outputs[0]).rows;
   params.k_out = Tokens(outputs[1]).rows;
   params.v_out = Tokens(outputs[2]).rows;
@@ -209,9 +221,7 @@ Tensors RopeAndCache(const Tensor& q, const OptionalTensor& k, const OptionalTen
   std::optional<CacheTensors> cache;
   if (k_cache) {
     cache.emplace(*k_cache, *v_cache, block_table, k_scale, v_scale, heads_first);
-    if (Data(cache->k) != Data(k_cache) || Data(cache->v) != Data(v_cache)) {
-      throw pybind11::value_error("k_cache and v_cache must have contiguous heads that start on 16 bytes");
-    }
+    cache->CheckInPlace(*k_cache, *v_cache);
     params.cache = cache->Describe();
   }
   const OptionalTensor tables[] = {Aligned(cos), Aligned(sin)};
@@ -236,6 +246,54 @@ Shapes RopeAndCacheShapes(const Shape& q, OptionalShape, OptionalShape, Optional
 }
 
 DataTypes RopeAndCacheTypes(DataType q) { return {q, q, q}; }
+
+Shapes PagedAttentionShapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>& attrs) {
+  return {{inputs[0][0], int64_t{paddle::any_cast<int>(attrs[0])} * paddle::any_cast<int>(attrs[2])}};
+}
+
+Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
+                       const OptionalTensor& k_scale, const OptionalTensor& v_scale, const OptionalTensor& rotary_embs,
+                       const Tensor& query_offsets, const Tensor& first_positions, const OptionalTensor& q_norm,
+                       const OptionalTensor& k_norm, int num_heads, int num_kv_heads, int head_dim, int rotary_dim,
+                       bool neox, bool heads_first, float norm_eps, int max_queries, float scale, int window_left,
+                       int backend) {
+  const DeviceScope scope(given);
+  const int64_t num_tokens = given.dims()[0];
+  const Tensor out = Allocate({num_tokens, int64_t{num_heads} * head_dim}, given.dtype(), given.place());
+  if (num_tokens == 0) return {out};
+  const Tensor qkv = WithAlignedHeads(given), offsets = Aligned(query_offsets), positions = Aligned(first_positions);
+  const OptionalTensor table = Aligned(rotary_embs), norms[] = {Aligned(q_norm), Aligned(k_norm)};
+  const Tokens queries(Allocate({num_tokens, num_heads, head_dim}, given.dtype(), given.place()));
+  const CacheTensors cache(k_cache, v_cache, block_table, k_scale, v_scale, heads_first);
+  cache.CheckInPlace(k_cache, v_cache);
+
+  Params params{FloatTypeOf(qkv), int(positions.numel()), int(num_tokens), num_heads, num_kv_heads,
+                head_dim,         queries.rows,           cache.Describe()};
+  params.query_offsets = Data<int>(offsets), params.max_queries = std::min(max_queries, queries.count);
+  params.key_counts = Data<int>(positions), params.keys_appended = true;
+  params.scale_log2 = scale * M_LOG2E, params.window_left = WindowSide(window_left);
+  params.out = Data(out);
+
+  RopeParams rope{params.type,  params.num_tokens, params.num_sequences, params.num_sequences, num_heads,
+                  num_kv_heads, head_dim};
+  DescribePackedRows(qkv, rope);
+  rope.q_out = queries.rows, rope.cache = params.cache;
+  if (table) rope.rotary = DescribeRotary(*table, {}, rotary_dim, neox);
+  if (rope.rotary.slot_bytes) rope.num_slots = std::min<int>(rope.num_slots, table->dims()[0]);
+  rope.query_offsets = params.query_offsets, rope.first_positions = params.key_counts;
+  rope.q_norm = Data<float>(norms[0]), rope.k_norm = Data<float>(norms[1]), rope.norm_eps = norm_eps;
+  Attend(params, BackendOf(backend), &rope, qkv, scope.stream());
+  return {out};
+}
+
+PADDLE_MOE_OP(paged_attention, PagedAttention, PagedAttentionShapes, FirstType)
+    .Inputs({"qkv", "k_cache", "v_cache", "block_table", Optional("k_scale"), Optional("v_scale"),
+             Optional("rotary_embs"), "query_offsets", "first_positions", Optional("q_norm"), Optional("k_norm")})
+    .Attrs({"num_heads: int", "num_kv_heads: int", "head_dim: int", "rotary_dim: int", "neox: bool",
+            "heads_first: bool", "norm_eps: float", "max_queries: int", "scale: float", "window_left: int",
+            "backend: int"})
+    .Outputs({"out", "k_cache_out", "v_cache_out"})
+    .SetInplaceMap({{"k_cache", "k_cache_out"}, {"v_cache", "v_cache_out"}});
 
 PADDLE_MOE_OP(attention, Attention, AttentionShapes, AttentionTypes)
     .Inputs({"q", "k", "v", Optional("block_table"), Optional("k_scale"), Optional("v_scale"),

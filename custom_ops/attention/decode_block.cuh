@@ -129,6 +129,8 @@ class DecodeBlock {
     first_row_ = (unit - kv_head_ * config.row_tiles.value) * kWarpRows;
   }
 
+  __device__ int kv_head() const { return kv_head_; }
+
   __device__ __forceinline__ RowOwner OwnerOf(int row) const {
     const int query = config_.group.Divide(first_row_ + row);
     return {query, (kv_head_ - query) * config_.group.value + first_row_ + row};

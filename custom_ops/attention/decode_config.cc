@@ -31,8 +31,9 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
          most_keys > cluster_size * 4 * kSlabKeys) {
     cluster_size *= 2;
   }
-  const bool is_direct =
-      most_keys <= cluster_size * kMostDirectKeys && params.num_sequences > 0 && params.num_sequences <= kMostGridRows;
+  cluster_size = Knob("attn_cluster", cluster_size);
+  const bool is_direct = most_keys <= cluster_size * Knob("direct_keys", kMostDirectKeys) && params.num_sequences > 0 &&
+                         params.num_sequences <= kMostGridRows;
   config.cluster_size = is_direct ? cluster_size : 0;
 
   // With many sequences an SM gets two small blocks, so that one streams while the other starts or finishes.
@@ -45,6 +46,7 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
   };
   config.stages = is_fp8 || (is_sparse && fits(4, 3)) ? 3 : 2;
   config.warps = num_blocks <= device.num_sms && (is_fp8 || !is_sparse) && fits(8, config.stages) ? 8 : 4;
+  config.warps = Knob("attn_warps", config.warps), config.stages = Knob("attn_stages", config.stages);
   // If a third block fitted, blocks that start early would crowd the SMs that finish first and leave others idle.
   config.least_shared_bytes = is_sparse ? 0 : RoundUp(device.max_shared_bytes / 3 + 1, 1024);
   config.num_teams = std::max(device.num_sms * 8 / config.warps / config.num_units, 1);

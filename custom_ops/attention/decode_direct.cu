@@ -4,6 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "attention/decode_block.cuh"
+#include "attention/rope.cuh"
 
 namespace paddle_moe::attention {
 namespace {
@@ -36,10 +37,53 @@ struct Inbox {
   }
 };
 
+// Of the `own`-th head that a KV head's blocks need: its group's queries, its key and its value.
+__device__ __forceinline__ int OwnHead(const RopeParams& rope, int own, int kv_head, int group) {
+  return own < group ? kv_head * group + own : rope.num_heads + (own - group) * rope.num_kv_heads + kv_head;
+}
+
+// In a decode step a sequence's token nearly always has its number, so its packed row is asked for with the lengths.
+template <typename Format>
+__device__ __forceinline__ void PrefetchOwnHeads(const RopeParams& rope, int kv_head, int group) {
+  constexpr int kSectors = Format::kHeadDim / 16;
+  if (blockIdx.y >= rope.num_tokens) return;
+  if (threadIdx.x < (group + 2) * kSectors)
+    PrefetchIntoL1(rope.q.At(0, blockIdx.y, OwnHead(rope, threadIdx.x / kSectors, kv_head, group)) +
+                   threadIdx.x % kSectors * 32);
+  if (rope.q_norm && threadIdx.x < 4 * kSectors)
+    PrefetchIntoL1((threadIdx.x % 2 ? rope.k_norm : rope.q_norm) + threadIdx.x / 2 * 8);
+}
+
+// Every block of a KV head prepares that head's queries, key and value for itself, so they all write the same bytes.
+// `first_position` is not yet clamped. The whole block calls this.
+template <typename Format>
+__device__ __forceinline__ void RotateOwnHeads(const RopeParams& rope, const Sequence& sequence, int first_position,
+                                               int kv_head, int group) {
+  constexpr int kRuns = Format::kHeadDim / 8;
+  const int position = Clamp(first_position, 0, kUnbounded);
+  const TokenPlace place{sequence.index < rope.num_slots ? sequence.index : -1, position, position};
+  const KvCache& cache = rope.cache;
+  if (32 * threadIdx.x < cache.table_width)
+    PrefetchIntoL1(cache.table + int64_t{sequence.index} * cache.table_width + 32 * threadIdx.x);
+  if (rope.rotary.cos && place.slot >= 0 && position < rope.rotary.num_positions &&
+      128 * (threadIdx.x / 2) < rope.rotary.position_bytes)
+    PrefetchIntoL1((threadIdx.x % 2 ? rope.rotary.sin : rope.rotary.cos) + place.slot * rope.rotary.slot_bytes +
+                   position * rope.rotary.position_bytes + 128 * (threadIdx.x / 2));
+#pragma unroll 1
+  for (int own = threadIdx.x / kRuns; own < group + 2; own += blockDim.x / kRuns) {
+    HeadRun<typename Format::Value> run(rope, sequence.first_token, OwnHead(rope, own, kv_head, group),
+                                        threadIdx.x % kRuns * 8);
+    run.Normalize();
+    run.RotateAndStore(place);
+  }
+  __syncthreads();
+}
+
 // The grid is (units * cluster size, sequences). A cluster's blocks take a sequence's steps in turn.
 template <typename Format>
 __global__ void __launch_bounds__(kMostDecodeWarps * 32)
-    DirectKernel(const __grid_constant__ Params params, const __grid_constant__ DecodeConfig config) {
+    DirectKernel(const __grid_constant__ Params params, const __grid_constant__ DecodeConfig config,
+                 const __grid_constant__ RopeParams rope) {
   using T = typename Format::Value;
   using Block = DecodeBlock<Format>;
   extern __shared__ __align__(128) char shared[];
@@ -58,10 +102,16 @@ __global__ void __launch_bounds__(kMostDecodeWarps * 32)
                    IsDecoded(params, sequence) ? CountSteps(params, sequence, stride) : 0};
   };
   if (int(blockIdx.y) < config.prefetching_rows) block.Prefetch(find_stretch());
+  if (rope.q_norm && threadIdx.x < Format::kHeadDim / 8)
+    PrefetchSector((threadIdx.x % 2 ? rope.k_norm : rope.q_norm) + threadIdx.x / 2 * 16);
   if (size > 1) cute::cluster_wait();
   WaitForPreviousKernel();
 
+  const int first_position = rope.first_positions ? rope.first_positions[blockIdx.y] : 0;
+  if (rope.first_positions) PrefetchOwnHeads<Format>(rope, block.kv_head(), config.group.value);
   const Stretch stretch = find_stretch();
+  if (rope.first_positions && stretch.num_steps > 0)
+    RotateOwnHeads<Format>(rope, stretch.sequence, first_position, block.kv_head(), config.group.value);
   const auto store = [&](int row, int quad, const Part& part) {
     const auto [query, head] = block.OwnerOf(row);
     StoreResult<T>(params, stretch.sequence, query, head, quad, part);
@@ -87,13 +137,13 @@ __global__ void __launch_bounds__(kMostDecodeWarps * 32)
 
 }  // namespace
 
-void LaunchDirectDecode(const Params& params, const DecodeConfig& config, cudaStream_t stream) {
+void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const RopeParams* rope, cudaStream_t stream) {
   WithFormat(params, [&](auto format) {
     using Format = decltype(format);
     const int inbox_bytes = config.cluster_size > 1 ? sizeof(Inbox<Format::kHeadDim>) : 0;
     const LaunchShape shape{dim3(config.num_units * config.cluster_size, params.num_sequences), dim3(config.warps * 32),
                             DecodeBlock<Format>::SharedBytes(config) + inbox_bytes, config.cluster_size};
-    Launch<DirectKernel<Format>>(shape, stream, params, config);
+    LaunchWithAllSharedMemory<DirectKernel<Format>>(shape, stream, params, config, rope ? *rope : RopeParams{});
   });
 }
 

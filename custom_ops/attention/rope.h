@@ -26,6 +26,8 @@ struct RopeParams {
   const int* slots;              // [sequences]; without it sequence b is in slot b
   const int* first_positions;    // [sequences]
   bool queries_stay;             // All of a sequence's queries rotate as its first does.
+  const float *q_norm, *k_norm;  // [head_dim] or null: the weights of an RMSNorm over each head, before it rotates
+  float norm_eps;
 };
 
 void LaunchRopeAndCache(const RopeParams& params, cudaStream_t stream);

@@ -6,8 +6,8 @@
 
 namespace paddle_moe {
 
-// paddle_moe/backends has the same numbers. kPortable uses neither TMA nor WGMMA, and at most 99 KB of shared memory.
-// Where kSm100 has no kernel of its own, it takes the portable one.
+// CUDA_BACKENDS in paddle_moe/dispatch.py has the same numbers. kPortable uses neither TMA nor WGMMA, and at most 99 KB
+// of shared memory. Where kSm100 has no kernel of its own, it takes the portable one.
 enum class Backend { kSm90, kPortable, kSm100 };
 
 inline Backend BackendOf(int number) {

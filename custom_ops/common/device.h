@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <map>  // KNOB
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -11,6 +12,15 @@
 namespace paddle_moe {
 
 enum class FloatType { kBf16, kFp16, kFp32 };
+
+__host__ __device__ constexpr int SizeOf(FloatType type) { return type == FloatType::kFp32 ? 4 : 2; }
+
+// A result becomes `values + scale * result`. The values may be null, and otherwise lie as the results do.
+struct Residual {
+  const void* values = nullptr;
+  FloatType type = FloatType::kBf16;
+  float scale = 1;
+};
 
 // Values that share one FP8 scale along each quantised axis.
 constexpr int kScaleBlock = 128;
@@ -31,6 +41,14 @@ __host__ __device__ constexpr T RoundUp(T value, U multiple) {
 inline void CheckCuda(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("paddle_moe: CUDA: ") + cudaGetErrorString(error));
 }
+
+inline std::map<std::string, int>& Knobs() {
+  static std::map<std::string, int> knobs;
+  return knobs;
+}  // KNOB
+inline int Knob(const char* name, int usual) {
+  return Knobs().empty() || !Knobs().count(name) ? usual : Knobs()[name];
+}  // KNOB
 
 struct DeviceInfo {
   int index;

@@ -19,6 +19,13 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 constexpr int kWarpgroupThreads = 128;
 
+// Of the GPU that is being compiled for.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasTma = true;
+#else
+constexpr bool kHasTma = false;
+#endif
+
 // A position in a ring of stages. Consumers wait on `full` with `phase`, producers on `empty` with `phase ^ 1`.
 struct RingCursor {
   int stage = 0;
@@ -54,6 +61,15 @@ __device__ __forceinline__ void ArriveIf(bool chosen, Barrier& barrier, uint32_t
 __device__ __forceinline__ void MeetCluster() {
   cute::cluster_arrive_relaxed();
   cute::cluster_wait();
+}
+
+// TMA copies contiguous bytes into shared memory, and counts them on `barrier`.
+__device__ __forceinline__ void CopyBulk(void* shared, const void* global, int bytes, Barrier& barrier, uint64_t hint) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(SharedAddress(shared)),
+      "l"(global), "r"(bytes), "r"(SharedAddress(&barrier)), "l"(hint)
+      : "memory");
 }
 
 // Arrives once this thread's earlier cp.async copies have.

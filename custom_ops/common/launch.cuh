@@ -59,4 +59,14 @@ void Launch(const LaunchShape& shape, cudaStream_t stream, const Args&... args) 
   CheckCuda(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 
+// Else the SM gives L1 what this kernel leaves, and the next cannot start beside it.
+template <auto kKernel, typename... Args>
+void LaunchWithAllSharedMemory(const LaunchShape& shape, cudaStream_t stream, const Args&... args) {
+  static std::atomic<uint64_t> prepared_devices{0};
+  if (const uint64_t bit = uint64_t{1} << CurrentDevice().index; !(prepared_devices.fetch_or(bit) & bit))
+    CheckCuda(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+  Launch<kKernel>(shape, stream, args...);
+}
+
 }  // namespace paddle_moe

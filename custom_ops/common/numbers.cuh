@@ -77,6 +77,21 @@ __device__ __forceinline__ void StorePair(void* values, int64_t index, FloatType
   }
 }
 
+__device__ __forceinline__ float LoadValue(const void* values, int64_t index, FloatType type) {
+  if (type == FloatType::kFp32) return static_cast<const float*>(values)[index];
+  const uint32_t half = static_cast<const uint16_t*>(values)[index];
+  return (type == FloatType::kBf16 ? UnpackPair<Bf16>(half) : UnpackPair<Fp16>(half)).x;
+}
+
+__device__ __forceinline__ void StoreValue(void* values, int64_t index, FloatType type, float value) {
+  if (type == FloatType::kFp32) {
+    static_cast<float*>(values)[index] = value;
+  } else {
+    static_cast<uint16_t*>(values)[index] =
+        type == FloatType::kBf16 ? PackPair<Bf16>(value, 0) : PackPair<Fp16>(value, 0);
+  }
+}
+
 // kCount consecutive 16-bit values, moved as one vector.
 template <int kCount>
 struct alignas(kCount >= 8 ? 16 : kCount * 2) Halves {

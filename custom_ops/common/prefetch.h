@@ -8,6 +8,8 @@ namespace paddle_moe {
 struct ByteRange {
   const uint8_t* start;
   int64_t size;  // both are multiples of 16
+
+  ByteRange First(int64_t bytes) const { return {start, bytes < size ? bytes : size}; }
 };
 
 #ifdef __CUDACC__

@@ -28,6 +28,19 @@ __device__ __forceinline__ void PrefetchSector(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// For a value that the block reads much later, when the trip to L2 would show.
+__device__ __forceinline__ void PrefetchIntoL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Each of kLanes neighbouring lanes gets their sum. All of `mask` must call it.
+template <int kLanes = 32>
+__device__ __forceinline__ float SumOverLanes(float value, unsigned mask = kFullWarp) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(mask, value, step);
+  return value;
+}
+
 // How many of `count` ascending values are at most `value`.
 template <typename T>
 __device__ __forceinline__ int CountAtMost(const T* values, int count, T value) {

@@ -61,6 +61,8 @@ inline void DecodeRow(const Matrices& weights, int64_t matrix, int64_t row, int6
         return E2m1::Decode(nibbles) * scale_values[scale_codes[at / kFp4Block]] * multiplier;
       });
     }
+    case Encoding::kCount:  // The binding has refused it.
+      break;
   }
 }
 

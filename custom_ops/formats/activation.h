@@ -7,7 +7,7 @@
 namespace paddle_moe {
 
 struct Activation {
-  enum Kind : int { kSwiglu, kNumKinds };  // `Activation` in Python has the same numbers
+  enum Kind : int { kSwiglu, kNumKinds };  // `ActivationKind` in Python has the same numbers
 
   Kind kind;
   float limit;  // caps gate from above and up on both sides; infinite for none

@@ -1,4 +1,4 @@
-// Quantisation to NVFP4: 16 e2m1 values share an e4m3 scale. Every step rounds as paddle_moe/reference/nvfp4.py does.
+// Quantisation to NVFP4: 16 e2m1 values share an e4m3 scale. Every step rounds as paddle_moe/formats/nvfp4.py does.
 #pragma once
 
 #include <cuda_fp8.h>

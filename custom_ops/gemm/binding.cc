@@ -1,9 +1,8 @@
-// DeepGEMM's products, and FP8Linear's. Python has checked every argument.
+// DeepGEMM's products. Python has checked every argument.
 #include "common/binding.h"
 
 #include "common/outputs.h"
 #include "gemm/plan.h"
-#include "quant/quant.h"
 
 namespace paddle_moe {
 namespace {
@@ -57,34 +56,6 @@ void Fp8Gemm(const Tensor& a, const Tensor& a_scale, const Tensor& b, const Tens
   WithScratch(a, [&](Scratch& scratch) { LaunchGroupedGemm(problem, scratch, scope.stream()); });
 }
 
-Tensors Fp8Linear(const Tensor& given, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
-                  int backend) {
-  const DeviceScope scope(given);
-  const Tensor x = Aligned(given),
-               out = Allocate(phi::make_ddim(WithLastAxis(x.shape(), weight.dims()[0])), x.dtype(), x.place());
-  if (out.numel() == 0) return {out};
-  GroupedProblem problem = WeightsProblem(weight, weight_scale, backend);
-  const int depth = problem.weights.depth, blocks = CeilDiv(depth, kScaleBlock), num_rows = x.numel() / depth;
-  problem.rows = {RowLayout::kDense, num_rows, 1};
-  problem.expected_rows = num_rows;
-  problem.output = OutputOf(out, num_rows, problem.weights.rows, bias);
-  WithScratch(x, [&](Scratch& scratch) {
-    DenseInput input{Data(x), FloatTypeOf(x), num_rows, depth};
-    RoundFloat32(input.data, input.type, x.numel(), scratch, scope.stream());
-    const int64_t pitch = TmaRows(num_rows);  // The tiled kernel is faster with column-major scales.
-    const QuantOutputs quantized{
-        false, 1.0f, scratch.Take<uint8_t>(x.numel()), scratch.Take<uint32_t>(pitch * blocks), 0, 1, pitch};
-    problem.input = {quantized.codes, reinterpret_cast<const float*>(quantized.scales), 1, pitch, depth};
-    if (scratch.allocated()) LaunchDenseQuant(input, quantized, scope.stream());
-    LaunchGroupedGemm(problem, scratch, scope.stream());
-  });
-  return {out};
-}
-
-Shapes LinearShapes(const Shape& x, const Shape& weight, const Shape&, OptionalShape) {
-  return {WithLastAxis(x, weight[0])};
-}
-
 pybind11::dict DescribePlan(int layout, int num_groups, int rows, int expected_rows, int columns, int depth,
                             int backend, int num_sms) {
   using namespace pybind11::literals;
@@ -112,11 +83,6 @@ PADDLE_MOE_OP(fp8_gemm, Fp8Gemm, nullptr, nullptr)
     .Attrs({"expected_rows: int", "backend: int"})
     .Outputs({"filled"})
     .SetInplaceMap({{"out", "filled"}});
-
-PADDLE_MOE_OP(fp8_linear, Fp8Linear, LinearShapes, FirstType)
-    .Inputs({"x", "weight", "weight_scale", Optional("bias")})
-    .Attrs({"backend: int"})
-    .Outputs({"out"});
 
 }  // namespace
 }  // namespace paddle_moe

@@ -53,6 +53,18 @@ struct PackedGemmProblem {
 
 void LaunchPackedGemm(const PackedGemmProblem& problem, cudaStream_t stream);
 
+// sm90/packed_dense_gemm.cu: all rows times one matrix.
+struct PackedDenseProblem {
+  FormatTraits format;
+  PackedProduct product;
+  const void* input;  // bf16 [num_rows, steps * 64], each step in WGMMA's order
+  int num_rows;
+  LinearOutput output;  // each slice of the depth has `num_rows` rows of it
+  PackedDenseConfig config;
+};
+
+void LaunchPackedDenseGemm(const PackedDenseProblem& problem, cudaStream_t stream);
+
 // mma/grouped_gemm.cu: for every GPU from sm80 on.
 struct PortableProblem {
   TileList tiles;

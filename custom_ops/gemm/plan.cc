@@ -45,6 +45,33 @@ PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows) 
   return {tile_rows, std::min(fitting, low ? 6 : 8), CeilDiv(48 * 1024, SlabBytes(format))};
 }
 
+StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, int depth_blocks, int most_warps,
+                        int num_sms) {
+  constexpr int kTaskOverhead = 2, kMostSplits = 16;
+  StreamConfig best{};
+  int least_cost = INT32_MAX;
+  for (int splits = 1; splits <= std::min(depth_blocks, kMostSplits); ++splits) {
+    const int split_blocks = CeilDiv(depth_blocks, splits), tasks = tiles * CeilDiv(depth_blocks, split_blocks);
+    const int rounds = CeilDiv(tasks, most_warps), warps = std::max(CeilDiv(tasks, rounds), kLeastStreamWarps);
+    // More than 120 KB in flight only add latency.
+    const bool in_threes = split_blocks % 3 == 0 && backend == Backend::kSm90 && warps <= 20;
+    const int batch = format.packed() ? StreamUnits(format, warps <= 16) : in_threes ? 3 : 2;
+    // A batch of FP8 that is not full takes as long as one that is.
+    const int cost = rounds * ((format.packed() ? split_blocks : RoundUp(split_blocks, batch)) + kTaskOverhead);
+    if (cost < least_cost) least_cost = cost, best = {warps, batch, split_blocks, num_sms};
+  }
+  return best;
+}
+
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms) {
+  const int row_tiles = CeilDiv(num_rows, kPackedDenseRows), tile_rows = RoundUp(CeilDiv(num_rows, row_tiles), 16);
+  // A slice writes as many bytes as about `tile_rows / 32` steps of bf16 weights take, and they are read again.
+  const int slices = std::max<int64_t>(num_sms / (int64_t{row_tiles} * panels), 1);
+  const int slice_steps = std::min(std::max(CeilDiv(steps, slices), 2 + tile_rows / 32), steps);
+  const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
+  return {tile_rows, std::min(fitting, 8), CeilDiv(steps, slice_steps), slice_steps};
+}
+
 GemmPlan PlanGemm(const GroupedProblem& problem, int num_sms) {
   const RowGroups& rows = problem.rows;
   const bool dense = rows.layout == RowLayout::kDense, contiguous = rows.layout == RowLayout::kContiguous;

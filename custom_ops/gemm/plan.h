@@ -11,6 +11,8 @@ constexpr int kTileColumns = 256;
 
 constexpr int kSmallTileRows = 64, kNarrowestTile = 32, kWidestTile = kScaleBlock, kMaxDepthSlices = 4;
 constexpr int kPackedMaxTileRows = 144, kPackedMaxStages = 16, kPackedControlBytes = 5 * 1024;
+constexpr int kPackedDenseRows = 128;
+constexpr int kStreamRows = 16, kStreamMaxInputs = 8, kLeastStreamWarps = 4;
 constexpr int kPortableTileRows = 64;
 constexpr int kSortedGemvRows = 8, kSortedGemmRows = 128, kSortedGemmDepth = 2 * kStepDepth;
 
@@ -38,6 +40,30 @@ __host__ __device__ constexpr int PackedStageBytes(int slab_bytes, int tile_rows
 }
 
 PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows);
+
+struct StreamConfig {
+  int warps;
+  int batch;         // FP8 scale blocks, or packed units, that a warp has in flight
+  int split_blocks;  // scale blocks in a warp's task
+  int blocks;        // at most; one for each SM
+};
+
+// Packed units in a warp's ring. About 64 KB in flight fill an SM's share of the bandwidth, and more only adds latency.
+constexpr int StreamUnits(const FormatTraits& format, bool few_warps) {
+  return format.unit_bytes > 1024 ? 2 : format.unit_bytes < 1024 && few_warps ? 8 : 4;
+}
+
+// Cuts each of a block's `tiles` along its depth so that the warps get equal shares in few rounds.
+StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, int depth_blocks, int most_warps,
+                        int num_sms);
+
+struct PackedDenseConfig {
+  int tile_rows;  // a multiple of 16, at most kPackedDenseRows
+  int stages;
+  int slices, slice_steps;  // of the depth
+};
+
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms);
 
 struct SmallGemmConfig {
   int tile_columns;  // 32, 64 or 128

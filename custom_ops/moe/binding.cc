@@ -1,14 +1,13 @@
 // The MoE layer's ops. Python has checked every argument.
 #include "common/binding.h"
 
+#include "moe/layer.h"
 #include "moe/weights.h"
-#include "quant/quant.h"
-#include "routing/router.h"
 
 namespace paddle_moe {
 namespace {
 
-// One call's tokens and the steps that can be run on them.
+// Describes one call's tokens to the kernels.
 class MoeCall {
  public:
   MoeCall(const Tensor& x, int backend)
@@ -19,6 +18,7 @@ class MoeCall {
         num_tokens_(x.numel() / hidden_) {}
 
   int num_tokens() const { return num_tokens_; }
+  cudaStream_t stream() const { return scope_.stream(); }
 
   // `router` holds the terms, their count and the bias. The result lacks its outputs.
   RouterParams DescribeRouter(const Tensors& router, int top_k, bool sigmoid, bool renormalize, int num_groups,
@@ -50,14 +50,6 @@ class MoeCall {
     return params;
   }
 
-  void Route(const RouterParams& params, Scratch& scratch) const { LaunchRouter(params, scratch, scope_.stream()); }
-
-  // The experts read 16-bit tokens, so float32 is rounded to bf16 first.
-  void RunExperts(ExpertsParams params, const ExpertsPlan& plan, Scratch& scratch) const {
-    RoundFloat32(params.input, params.input_type, x_.numel(), scratch, scope_.stream());
-    LaunchExperts(params, plan, scratch, scope_.stream());
-  }
-
  private:
   const DeviceScope scope_;
   const Backend backend_;
@@ -74,7 +66,7 @@ Tensors MoeRoute(const Tensor& x, const Tensors& router, int top_k, bool sigmoid
   RouterParams params =
       call.DescribeRouter(router, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
   params.topk_ids = Data<int64_t>(chosen[0]), params.topk_weights = Data<float>(chosen[1]);
-  WithScratch(x, [&](Scratch& scratch) { call.Route(params, scratch); });
+  WithScratch(x, [&](Scratch& scratch) { LaunchRouter(params, scratch, call.stream()); });
   return chosen;
 }
 
@@ -95,29 +87,28 @@ Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_w
   params.ids = {Data(ids), ids.dtype() == DataType::INT64};
   params.weights = Data<float>(weights);
   const ExpertsPlan plan = PlanExperts(params.shape, CurrentDevice().num_sms);
-  WithScratch(x, [&](Scratch& scratch) { call.RunExperts(params, plan, scratch); });
+  WithScratch(x, [&](Scratch& scratch) { LaunchExperts(params, plan, scratch, call.stream()); });
   return {output};
 }
 
 Tensors MoeForward(const Tensor& x, const Tensors& router, const Tensors& experts,
-                   const OptionalTensor& activation_scales, int top_k, bool sigmoid, bool renormalize, int num_groups,
-                   int top_groups, float scaling_factor, int encoding, int width, int shared_width, int activation,
-                   float limit, int backend) {
+                   const OptionalTensor& activation_scales, const OptionalTensor& norm_weight,
+                   const OptionalTensor& residual, const OptionalTensor& live_rows, const OptionalTensor& prefetch,
+                   float eps, float scale, int top_k, bool sigmoid, bool renormalize, int num_groups, int top_groups,
+                   float scaling_factor, int encoding, int width, int shared_width, int activation, float limit,
+                   int backend) {
   const MoeCall call(x, backend);
   const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
+  const OptionalTensor weight = Aligned(norm_weight), addends = Aligned(residual);
   RouterParams routing =
       call.DescribeRouter(router, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
+  routing.norm = {Data<float>(weight), eps}, routing.live_rows = Data<int>(live_rows);
   ExpertsParams params = call.DescribeExperts(experts, activation_scales, top_k, encoding, width, shared_width,
                                               ActivationOf(activation, limit), output);
+  params.residual = ResidualOf(addends, scale), params.prefetch = BytesOf(prefetch);
   const ExpertsPlan plan = PlanExperts(params.shape, CurrentDevice().num_sms);
-  WithScratch(x, [&](Scratch& scratch) {
-    routing.topk_ids = scratch.Take<int64_t>(int64_t{call.num_tokens()} * top_k);
-    params.weights = routing.topk_weights = scratch.Take<float>(int64_t{call.num_tokens()} * top_k);
-    params.ids = {routing.topk_ids, true};
-    call.Route(routing, scratch);
-    call.RunExperts(params, plan, scratch);
-  });
+  WithScratch(x, [&](Scratch& scratch) { LaunchLayer(routing, params, plan, scratch, call.stream()); });
   return {output};
 }
 
@@ -153,9 +144,10 @@ PADDLE_MOE_OP(moe_experts, MoeExperts, FirstShape, FirstType)
     .Outputs({"out"});
 
 PADDLE_MOE_OP(moe_forward, MoeForward, FirstShape, FirstType)
-    .Inputs({"x", paddle::Vec("router"), paddle::Vec("experts"), Optional("activation_scales")})
-    .Attrs({PADDLE_MOE_RULE_ATTRS, "encoding: int", "width: int", "shared_width: int", "activation: int",
-            "limit: float", "backend: int"})
+    .Inputs({"x", paddle::Vec("router"), paddle::Vec("experts"), Optional("activation_scales"), Optional("norm_weight"),
+             Optional("residual"), Optional("live_rows"), Optional("prefetch")})
+    .Attrs({"eps: float", "scale: float", PADDLE_MOE_RULE_ATTRS, "encoding: int", "width: int", "shared_width: int",
+            "activation: int", "limit: float", "backend: int"})
     .Outputs({"out"});
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include "moe/combine.h"
 
 #include "common/combine.cuh"
-#include "common/launch.cuh"
+#include "norm/rms_norm.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -19,6 +19,7 @@ struct CombineParams {
   uint32_t row_bytes;
   void* output;
   FloatType output_type;
+  Residual residual;
 };
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __grid_constant__ CombineParams params) {
@@ -29,6 +30,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
   ReleaseNextKernel();
   if (token >= params.num_tokens) return;
 
+  const uint64_t index = (uint64_t{token} * params.columns + min(column, params.columns - 8)) / 8;
+  const Residual& residual = params.residual;
+  const uint8_t* const addends = static_cast<const uint8_t*>(residual.values) + index * 8 * SizeOf(residual.type);
   float sums[8] = {};
 #pragma unroll 1
   for (int first_slot = 0; first_slot < params.slots; first_slot += kBatch) {
@@ -37,6 +41,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
     const float weight = slot < params.top_k ? __ldcg(params.weights + token * params.top_k + slot) : 1.0f;
     const uint32_t present = __ballot_sync(kFullWarp, row >= 0);
     WaitForPreviousKernel();
+    if (residual.values) PrefetchIntoL1(addends);
     uint4 values[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -58,7 +63,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
     }
   }
   if (column >= params.columns) return;
-  const uint64_t index = (uint64_t{token} * params.columns + column) / 8;
+  if (residual.values || residual.scale != 1) {
+    using Run = Floats<8>;
+    const Run added = !residual.values                    ? Run{}
+                      : residual.type == FloatType::kBf16 ? Run::Load<Bf16>(addends, 0)
+                      : residual.type == FloatType::kFp16 ? Run::Load<Fp16>(addends, 0)
+                                                          : Run::Load<float>(addends, 0);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = fmaf(residual.scale, sums[i], added.values[i]);
+  }
   if (params.output_type == FloatType::kFp32) {
     static_cast<float4*>(params.output)[2 * index] = {sums[0], sums[1], sums[2], sums[3]};
     static_cast<float4*>(params.output)[2 * index + 1] = {sums[4], sums[5], sums[6], sums[7]};
@@ -81,7 +94,8 @@ void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const
                              static_cast<const uint8_t*>(rows.values),
                              uint32_t(2 * rows.row_stride),
                              experts.output,
-                             experts.output_type};
+                             experts.output_type,
+                             experts.residual};
   const int64_t units = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kWarpColumns);
   // Blocks start early, on the first SMs that the products leave. Unused shared memory keeps each SM to its share.
   // The 1 KB that CUDA adds to each block is what leaves no room for one more.

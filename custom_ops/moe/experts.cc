@@ -7,6 +7,7 @@
 #include "moe/prepare.h"
 #include "moe/sm100.h"
 #include "moe/stream.h"
+#include "quant/quant.h"
 
 namespace paddle_moe {
 namespace {
@@ -126,7 +127,9 @@ class TiledExperts {
 
 }  // namespace
 
-void LaunchExperts(const ExpertsParams& params, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream) {
+void LaunchExperts(ExpertsParams params, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream) {
+  RoundFloat32(params.input, params.input_type, int64_t{params.shape.num_tokens} * params.shape.hidden, scratch,
+               stream);
   if (plan.streams) return LaunchStreamExperts(params, plan, scratch, stream);
   if (params.shape.backend == Backend::kSm100) return LaunchSm100Experts(params, scratch, stream);
   const TiledExperts experts(params, plan, scratch, stream);

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gemm/loops.h"
+#include "routing/rule.h"
 
 namespace paddle_moe {
 
@@ -48,9 +49,21 @@ struct ExpertMatrices {
   PackedProduct packed;  // in their place for a packed format
 };
 
+// One token's logits, if its experts are still to be chosen.
+struct PendingChoice {
+  const float* logits;  // or null
+  const float* bias;
+  RoutingRule rule;
+  const int* live_rows;  // null, or 0 for no experts
+  int64_t* ids;          // These two get the choice.
+  float* weights;
+};
+
+constexpr int kMostPendingExperts = 256;
+
 struct ExpertsParams {
   ExpertsShape shape;
-  const void* input;  // 16-bit [num_tokens, hidden]
+  const void* input;  // [num_tokens, hidden]; the kernels get float32 rounded to bf16
   FloatType input_type;
   ExpertIds ids;
   const float* weights;  // [num_tokens, top_k]
@@ -58,7 +71,17 @@ struct ExpertsParams {
   Activation activation;
   void* output;
   FloatType output_type;
-  Fp8Rows quantized;  // if it has codes, they are the tokens and `input` is not read
+  Residual residual;
+  PendingChoice pending;  // only if the plan `chooses`
+  ByteRange prefetch;     // for the `stream` loop to have L2 fetch while the previous kernel ends
+  Fp8Rows quantized;      // if it has codes, they are the tokens and `input` is not read
+
+  // The shared expert's gate and up, which every token reads.
+  ByteRange SharedGateUp() const {
+    const PackedWeights& packed = gate_up.packed.weights[1];
+    if (shape.format.packed()) return {packed.units, packed.group_stride * shape.shared_slices()};
+    return {gate_up.shared.codes, int64_t{2} * shape.hidden * shape.shared_intermediate};
+  }
 
   // The first routed expert's weights, which the others' follow.
   ByteRange FirstExpert(const ExpertMatrices& matrices) const {
@@ -67,15 +90,9 @@ struct ExpertsParams {
   }
 };
 
-struct StreamConfig {
-  int warps;
-  int batch;         // FP8 scale blocks, or packed units, that a warp has in flight
-  int split_blocks;  // scale blocks in a warp's task
-  int blocks;        // at most; one for each SM
-};
-
 struct ExpertsPlan {
   bool streams;  // the `stream` loop, else the tiled kernel
+  bool chooses;  // That loop can take a PendingChoice.
   StreamConfig stream_gate_up, stream_down;
   int tile_rows;
   Fp8GemmConfig tiled;
@@ -83,11 +100,11 @@ struct ExpertsPlan {
   int early_bytes;  // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
 };
 
-constexpr int kMaxStreamPairs = 128;
+constexpr int kMaxStreamPairs = 32 * kLeastStreamWarps;  // a thread for each
 
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms);
 
-void LaunchExperts(const ExpertsParams& params, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream);
+void LaunchExperts(ExpertsParams params, const ExpertsPlan& plan, Scratch& scratch, cudaStream_t stream);
 
 // Runs each expert on its live rows of `params.quantized`, into the same rows of the output. There are no ids.
 void LaunchMaskedExperts(const ExpertsParams& params, const RowGroups& rows, Scratch& scratch, cudaStream_t stream);

@@ -7,24 +7,6 @@
 namespace paddle_moe {
 namespace {
 
-// Cuts each of a block's `tiles` along its depth so that the warps get equal shares in few rounds.
-StreamConfig PlanStream(const ExpertsShape& shape, int tiles, int depth_blocks, int most_warps, int num_sms) {
-  constexpr int kTaskOverhead = 2, kMostSplits = 16;
-  StreamConfig best{};
-  int least_cost = INT32_MAX;
-  for (int splits = 1; splits <= std::min(depth_blocks, kMostSplits); ++splits) {
-    const int split_blocks = CeilDiv(depth_blocks, splits), tasks = tiles * CeilDiv(depth_blocks, split_blocks);
-    const int rounds = CeilDiv(tasks, most_warps), warps = std::max(CeilDiv(tasks, rounds), kMaxStreamPairs / 32);
-    // More than 120 KB in flight only add latency.
-    const bool in_threes = split_blocks % 3 == 0 && !shape.portable() && warps <= 20;
-    const int batch = shape.format.packed() ? StreamUnits(shape.format, warps <= 16) : in_threes ? 3 : 2;
-    // A batch of FP8 that is not full takes as long as one that is.
-    const int cost = rounds * ((shape.format.packed() ? split_blocks : RoundUp(split_blocks, batch)) + kTaskOverhead);
-    if (cost < least_cost) least_cost = cost, best = {warps, batch, split_blocks, num_sms};
-  }
-  return best;
-}
-
 bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   // The tiled kernel is the faster one as soon as it has tiles for every SM.
   const int64_t gate_up_tiles = shape.pairs() * shape.slice_width() / kScaleBlock;
@@ -37,9 +19,10 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   const bool brief = shape.format.packed() && shape.num_tokens == 1 &&
                      values / (2 * kTileRowPairs * kStepDepth) * shape.format.unit_bytes <= 32 << 20;
   const int warps = shape.portable() || brief ? 12 : shape.format.packed() ? 28 : 24;
-  plan.stream_gate_up = PlanStream(shape, CeilDiv(pairs * shape.intermediate / 8, num_sms),
-                                   CeilDiv(shape.hidden, kScaleBlock), warps, num_sms);
-  plan.stream_down = PlanStream(shape, pairs * down_tiles, shape.slice_width() / kScaleBlock, warps, num_sms);
+  plan.stream_gate_up = PlanStream(shape.format, shape.backend, CeilDiv(pairs * shape.intermediate / 8, num_sms),
+                                   CeilDiv(shape.hidden, kScaleBlock), Knob("gate_warps", warps), num_sms);
+  plan.stream_down = PlanStream(shape.format, shape.backend, pairs * down_tiles, shape.slice_width() / kScaleBlock,
+                                Knob("down_warps", warps), num_sms);
   return StreamSharedBytes(shape, plan) <= (shape.portable() ? 96 : 220) * 1024;
 }
 
@@ -72,6 +55,8 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   // The `stream` loop reads 16-bit tokens, and on sm100 only FP8 weights lie as it wants them.
   if (!shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
     plan.streams = PlanStreams(shape, num_sms, plan);
+  plan.chooses = plan.streams && shape.num_tokens == 1 && shape.pairs() <= 32 &&
+                 shape.num_experts <= kMostPendingExperts && Knob("chooses", 1);
   return plan;
 }
 

@@ -9,6 +9,7 @@
 #include "formats/activation.cuh"
 #include "formats/all.cuh"
 #include "moe/stream_weights.cuh"
+#include "routing/topk.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -33,6 +34,41 @@ __device__ __forceinline__ int LoadExpert(const StreamParams& params) {
   int expert[1];
   params.experts.ids.Load(expert, shape.num_experts, [&](int) { return token * shape.top_k + slot; });
   return expert[0];
+}
+
+// Waits for the previous kernel, and gives what LoadExpert would. The first warp of every block makes the same choice,
+// and the first block writes it down. That warp runs once before the wait too, on whatever the logits then hold, so
+// that its instructions and the bias are in the caches.
+__device__ __forceinline__ int WaitAndChoose(const StreamParams& params, float* shared) {
+  const PendingChoice& pending = params.experts.pending;
+  const RoutingRule& rule = pending.rule;
+  if (threadIdx.x >= 32) return WaitForPreviousKernel(), -1;
+  float *const logits = shared, *const bias = shared + kMostPendingExperts;
+  Choice choice;
+  int live_rows = 1;
+#pragma unroll 1
+  for (int rehearsals = params.rehearsals; rehearsals >= 0; --rehearsals) {
+    if (rehearsals == 0) WaitForPreviousKernel();
+    __syncwarp();
+#pragma unroll
+    for (int i = threadIdx.x, n = 0; n < kMostPendingExperts / 32; i += 32, ++n) {
+      if (i < rule.num_experts) CopyAsync4(SharedAddress(bias + i), pending.bias + i);
+      if (n < kMostPendingExperts / 128 && 4 * i < rule.num_experts)
+        CopyAsync16(SharedAddress(logits + 4 * i), pending.logits + 4 * i);
+    }
+    if (pending.live_rows) live_rows = __ldcg(pending.live_rows);
+    CommitCopies();
+    WaitForCopies<0>();
+    __syncwarp();
+    choice = rule.num_experts <= 64    ? RouteToken<2>(logits, bias, rule)
+             : rule.num_experts <= 128 ? RouteToken<4>(logits, bias, rule)
+                                       : RouteToken<8>(logits, bias, rule);
+  }
+  if (threadIdx.x >= rule.top_k)
+    return threadIdx.x < params.pairs ? rule.num_experts + int(threadIdx.x) - rule.top_k : -1;
+  const int expert = live_rows > 0 ? choice.expert : -1;
+  if (blockIdx.x == 0) pending.ids[threadIdx.x] = expert, pending.weights[threadIdx.x] = choice.weight;
+  return expert;
 }
 
 // Every block waits for these before it can ask for any weight. Hints read nothing, so they need not wait.
@@ -96,40 +132,6 @@ __device__ __forceinline__ int FindGroups(const StreamParams& params, int expert
   return __syncthreads_count(leads);
 }
 
-// [results][splits][16 rows].
-struct Partials {
-  float* values;
-  int splits;
-
-  __device__ Partials(const StreamParams& params, uint8_t* shared)
-      : values(reinterpret_cast<float*>(shared + params.partials_offset)), splits(params.splits.value) {}
-
-  // A lane's two rows are 8 apart, or neighbours.
-  template <bool kNeighbours, typename Result>
-  __device__ __forceinline__ void Store(int split, const StreamSums& sums, int size,
-                                        const Result& result_of_input) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (lane % 4 * 2 + i >= size) break;
-      float* const rows =
-          values + (result_of_input(lane % 4 * 2 + i) * splits + split) * kStreamRows + (lane / 4 << kNeighbours);
-      rows[0] = sums[i], rows[kNeighbours ? 1 : 8] = sums[i + 2];
-    }
-  }
-
-  // Rows `row` and `row + 1` of a result, rounded to bf16.
-  __device__ __forceinline__ uint32_t Sum(int result, int row) const {
-    float2 sum = {};
-#pragma unroll 4
-    for (int split = 0; split < splits; ++split) {
-      const float2 term = *reinterpret_cast<const float2*>(values + (result * splits + split) * kStreamRows + row);
-      sum = {sum.x + term.x, sum.y + term.y};
-    }
-    return PackPair<Bf16>(sum.x, sum.y);
-  }
-};
-
 // Keeps memory busy while the down kernel starts. Any more than this would hold up the slower blocks' gate and up.
 __device__ __forceinline__ void PrefetchDown(const StreamParams& params, const Groups& groups, int num_groups) {
   constexpr int kBlockBytes = 20 * 1024;
@@ -141,13 +143,13 @@ __device__ __forceinline__ void PrefetchDown(const StreamParams& params, const G
 }
 
 // The groups' tiles, of 8 gate and 8 up rows, are dealt to the blocks in equal runs.
-template <typename Format, typename T>
+template <typename Format, typename T, bool kChooses>
 __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   __shared__ Groups groups;
   const ExpertsShape& shape = params.experts.shape;
   const StreamInputs inputs(shared + params.inputs_offset, shape.num_tokens, params.input_blocks.value);
-  const Partials partials(params, shared);
+  const StreamPartials partials{reinterpret_cast<float*>(shared + params.partials_offset), int(params.splits.value)};
   const int max_inputs = min(params.pairs, shape.num_tokens == 1 && params.pairs <= 32 ? 1 : kStreamMaxInputs);
 
   typename Format::Batch batch(shared, kStreamRows);
@@ -156,15 +158,17 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   PrefetchInputs(params);
 
   // The down kernel reads the ids before it waits, so it may not start before this.
-  WaitForPreviousKernel();
-  const int expert = LoadExpert(params);
+  if (threadIdx.x == blockDim.x - 1) PrefetchTogether(params.experts.prefetch);
+  if (!kChooses) WaitForPreviousKernel();
+  const int expert =
+      kChooses ? WaitAndChoose(params, reinterpret_cast<float*>(shared + params.choice_offset)) : LoadExpert(params);
   inputs.Fill(
       shape.num_tokens, params.input_blocks,
       [&](int token, int column) {
         return column < shape.hidden ? static_cast<const T*>(params.experts.input) + token * shape.hidden + column
                                      : nullptr;
       },
-      [&](const Halves<16>& values) { return Format::template Encode<T, false>(params, values); });
+      [&](const Halves<16>& values, int) { return Format::template Encode<T, false>(params, values); });
   const int num_groups = FindGroups<Format, false>(params, expert, groups);
   const int all_tiles = num_groups * params.tiles.value;
   const int first_tile = params.grid.Quotient(all_tiles * blockIdx.x);
@@ -182,7 +186,9 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
         return typename Format::Batch::Task{Format::GateUp(params, group, channel), first_block,
                                             min(first_block + params.split_blocks, blocks), group.tokens};
       },
-      [] {},
+      [] {
+        if (kChooses && blockIdx.x == 0) __threadfence();  // The choice must be visible before the down kernel starts.
+      },
       [&](int task) {
         // Any earlier, and the down kernel's requests would hold up this one's.
         if (task == num_tasks - 1) batch.WaitForFirstUnit(), ReleaseNextKernel();
@@ -217,7 +223,7 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
   const ExpertsParams& experts = params.experts;
   const ExpertsShape& shape = experts.shape;
   const StreamInputs inputs(shared + params.inputs_offset, params.pairs, params.input_blocks.value);
-  const Partials partials(params, shared);
+  const StreamPartials partials{reinterpret_cast<float*>(shared + params.partials_offset), int(params.splits.value)};
   const int first_row = blockIdx.x * params.tiles.value * params.tile_rows;
   if (Format::kUsesTma && threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
 
@@ -244,6 +250,10 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
       },
       [&] {
         WaitForPreviousKernel();
+        if (const Residual& residual = experts.residual;
+            residual.values && threadIdx.x < shape.num_tokens && first_row < shape.hidden)
+          PrefetchIntoL1(static_cast<const uint8_t*>(residual.values) +
+                         (threadIdx.x * shape.hidden + first_row) * SizeOf(residual.type));
         inputs.Fill(
             params.pairs, params.input_blocks,
             [&](int pair, int column) {
@@ -251,7 +261,7 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
                   pair_weights[pair].y != 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
               return written ? params.hidden + pair * params.slice_width + column : nullptr;
             },
-            [&](const Halves<16>& values) { return Format::template Encode<Bf16, true>(params, values); });
+            [&](const Halves<16>& values, int) { return Format::template Encode<Bf16, true>(params, values); });
         __syncthreads();
       },
       [](int) {},
@@ -281,22 +291,22 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
     }
     const int column = first_row + tile * params.tile_rows + row;
     if (lane >= 4 || row >= params.tile_rows || column >= shape.hidden) continue;
-    StorePair(experts.output, token * shape.hidden + column, experts.output_type, sum);
+    const Residual& residual = experts.residual;
+    const float2 addend =
+        residual.values ? LoadPair(residual.values, token * shape.hidden + column, residual.type) : float2{};
+    StorePair(experts.output, token * shape.hidden + column, experts.output_type,
+              {fmaf(residual.scale, sum.x, addend.x), fmaf(residual.scale, sum.y, addend.y)});
   }
 }
 
 // Gate and up for inputs of type T, or down for void.
-template <typename Format, typename T>
+template <typename Format, typename T, bool kChooses = false>
 __global__ void __maxnreg__(kStreamRegisters) StreamKernel(const __grid_constant__ StreamParams params) {
-#if __CUDA_ARCH__ >= 900
-  constexpr bool kRuns = true;
-#else
-  constexpr bool kRuns = !Format::kUsesTma;
-#endif
+  constexpr bool kRuns = kHasTma || !Format::kUsesTma;
   if constexpr (kRuns && std::is_void_v<T>) {
     StreamDown<Format>(params);
   } else if constexpr (kRuns) {
-    StreamGateUp<Format, T>(params);
+    StreamGateUp<Format, T, kChooses>(params);
   }
 }
 
@@ -327,7 +337,10 @@ StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool d
       config.warps * config.batch * (shape.format.packed() ? shape.format.unit_bytes : kStreamBlockBytes);
   params.partials_offset =
       params.inputs_offset + StreamInputs::Bytes(down ? params.pairs : shape.num_tokens, params.input_blocks.value);
-  return {params, {params.grid.value, 32u * config.warps, params.partials_offset + partial_bytes}};
+  params.choice_offset = params.partials_offset + partial_bytes;
+  params.rehearsals = Knob("rehearsals", 1);
+  const int choice_bytes = down || shape.num_tokens > 1 ? 0 : 2 * kMostPendingExperts * sizeof(float);
+  return {params, {params.grid.value, 32u * config.warps, params.choice_offset + choice_bytes}};
 }
 
 // Blocks start wherever there is room, and an SM that gets two of one kernel takes twice as long. So each asks for so
@@ -342,16 +355,6 @@ void KeepOneOnEachSm(LaunchShape& gate_up, LaunchShape& down) {
   const bool together =
       down.shared_bytes + kMostStatic + kReserved <= room && threads * kStreamRegisters <= kSmRegisters;
   down.shared_bytes = std::max(down.shared_bytes, more_than_half(together ? room + 2048 : sm_bytes));
-}
-
-template <auto kKernel>
-void LaunchWithAllSharedMemory(const StreamLaunch& launch, cudaStream_t stream) {
-  // Else the SM gives L1 what one kernel leaves, and the other cannot start beside it.
-  static std::atomic<uint64_t> prepared_devices{0};
-  if (const uint64_t bit = uint64_t{1} << CurrentDevice().index; !(prepared_devices.fetch_or(bit) & bit))
-    CheckCuda(
-        cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
-  Launch<kKernel>(launch.shape, stream, launch.params);
 }
 
 template <typename Function>
@@ -390,14 +393,17 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
     down.params.maps[1] = WeightMap(experts.down.shared, 1, down.params.tile_rows);
   }
   DispatchStream(experts.shape, plan.stream_gate_up, [&](auto format) {
-    if (experts.input_type == FloatType::kBf16) {
-      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16>>(gate_up, stream);
+    if (experts.pending.logits) {
+      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16, true>>(gate_up.shape, stream, gate_up.params);
+    } else if (experts.input_type == FloatType::kBf16) {
+      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16>>(gate_up.shape, stream, gate_up.params);
     } else {
-      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Fp16>>(gate_up, stream);
+      LaunchWithAllSharedMemory<StreamKernel<decltype(format), Fp16>>(gate_up.shape, stream, gate_up.params);
     }
   });
-  DispatchStream(experts.shape, plan.stream_down,
-                 [&](auto format) { LaunchWithAllSharedMemory<StreamKernel<decltype(format), void>>(down, stream); });
+  DispatchStream(experts.shape, plan.stream_down, [&](auto format) {
+    LaunchWithAllSharedMemory<StreamKernel<decltype(format), void>>(down.shape, stream, down.params);
+  });
 }
 
 }  // namespace paddle_moe

@@ -15,8 +15,9 @@ struct StreamParams {
   uint16_t* hidden;
   int pairs, slice_width;
   int split_blocks;
-  int tile_rows;                       // down: at most 16, so that the output columns spread evenly
-  int inputs_offset, partials_offset;  // in shared memory, after the warps' buffers
+  int tile_rows;                                      // down: at most 16, so that the output columns spread evenly
+  int rehearsals;                                     // of a pending choice
+  int inputs_offset, partials_offset, choice_offset;  // in shared memory, after the warps' buffers
   SmallDivisor slots, input_blocks, splits;
   SmallDivisor tiles;  // of 16 weight rows: in an expert for gate and up, in a block for down
   SmallDivisor grid;
@@ -123,22 +124,12 @@ struct PackedStream {
 
   static __device__ __forceinline__ typename Batch::Weights GateUp(const StreamParams& params, const StreamGroup& group,
                                                                    int channel) {
-    return TileAt(params.experts.gate_up.packed, group.expert, channel);
+    return Batch::WeightsAt(params.experts.gate_up.packed, group.expert, channel);
   }
 
   static __device__ __forceinline__ typename Batch::Weights Down(const StreamParams& params, const StreamGroup& group,
                                                                  int row) {
-    return TileAt(params.experts.down.packed, group.expert, uint32_t(row) / 2);
-  }
-
- private:
-  static __device__ __forceinline__ typename Batch::Weights TileAt(const PackedProduct& product, int expert,
-                                                                   uint32_t first_row_pair) {
-    const PackedGroup group(product, expert);
-    const int row_pair = first_row_pair + threadIdx.x % 32 / 4;
-    return {group.Unit<Packed>(first_row_pair),
-            {group.Scale(row_pair, 0), group.Scale(row_pair, 1)},
-            product.input_multiplier};
+    return Batch::WeightsAt(params.experts.down.packed, group.expert, uint32_t(row) / 2);
   }
 };
 

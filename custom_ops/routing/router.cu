@@ -41,7 +41,7 @@ LogitsPlan PlanLogits(const RouterParams& params, int num_sms) {
   const int tiles =
       CeilDiv(params.num_tokens, plan.warpgroups * kWarpgroupTokens) * CeilDiv(experts, plan.tile_experts);
   plan.split_steps = std::max(CeilDiv(steps, std::clamp(num_sms / tiles, 1, kMaxSplits)), 2);
-  plan.splits = CeilDiv(steps, plan.split_steps);
+  plan.splits = RoutesByGemv(params) ? 1 : CeilDiv(steps, plan.split_steps);
   plan.row_stride = RoundUp(experts, 4);
   return plan;
 }
@@ -148,6 +148,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
   ReleaseNextKernel();
   if (params.bias && 32 * threadIdx.x < params.rule.num_experts) PrefetchSector(params.bias + 32 * threadIdx.x);
   WaitForPreviousKernel();
+  const int live_rows = params.live_rows ? __ldcg(params.live_rows) : params.num_tokens;
   if (params.bias) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < params.rule.num_experts; i += kChoiceThreads)
@@ -182,7 +183,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
       RouteToken<kPerLane>(logits + warp * plan.row_stride, params.bias ? bias : nullptr, params.rule);
   if (lane >= params.rule.top_k) return;
   const int64_t index = int64_t{first_token + warp} * params.rule.top_k + lane;
-  params.topk_ids[index] = choice.expert;
+  params.topk_ids[index] = first_token + warp < live_rows ? choice.expert : -1;
   params.topk_weights[index] = choice.weight;
 }
 
@@ -211,14 +212,17 @@ void LaunchLogits(const RouterParams& params, const LogitsPlan& plan, float* par
 void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
   const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
   const int64_t count = int64_t{params.num_tokens} * params.hidden;
-  void* const terms = params.input_terms() > 1 ? scratch.Take<uint16_t>(params.input_terms() * count) : nullptr;
+  const bool splits_input = params.input_terms() > 1 && !RoutesByGemv(params);
+  void* const terms = splits_input ? scratch.Take<uint16_t>(params.input_terms() * count) : nullptr;
   float* const partials = scratch.Take<float>(int64_t{plan.splits} * params.num_tokens * plan.row_stride);
   if (!scratch.allocated()) return;
-  if (params.input_terms() > 1) {
+  if (splits_input) {
     LaunchSplitIntoBf16(params.input, params.input_type, count, params.input_terms(), terms, stream);
     params.input = terms;
   }
-  if (params.backend != Backend::kSm90) {
+  if (RoutesByGemv(params)) {
+    LaunchGemvLogits(params, partials, stream);
+  } else if (params.backend != Backend::kSm90) {
     LaunchPortableLogits(params, {partials, plan.row_stride, plan.split_steps * kStageDepth}, stream);
   } else {
     LaunchLogits(params, plan, partials, stream);

@@ -3,6 +3,7 @@
 
 #include "common/backend.h"
 #include "common/scratch.h"
+#include "norm/rows.h"
 #include "routing/rule.h"
 
 namespace paddle_moe {
@@ -22,6 +23,12 @@ struct RouterParams {
   int64_t* topk_ids;  // [num_tokens, top_k]
   float* topk_weights;
   Backend backend;
+  const int* live_rows;  // null, or how many tokens count; the others' ids are -1
+
+  // Only if RoutesByGemv:
+  RmsNorm norm;        // applied to the input first
+  void* normalized;    // like the input; given with the norm
+  ByteRange early[2];  // for L2 to fetch while the previous kernel ends
 
   __host__ __device__ int input_terms() const { return int(input_type) + 1; }
 };
@@ -32,6 +39,14 @@ struct PartialLogits {
 };
 
 void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream);
+
+// For a few tokens, a block multiplies one of them by a few experts. A thread holds 16 values of the token.
+inline bool RoutesByGemv(const RouterParams& params) {
+  return params.num_tokens <= Knob("gemv_tokens", 8) && params.hidden <= 16 * 512;
+}
+
+// The logits alone, [num_tokens, num_experts padded to a multiple of 4].
+void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t stream);
 
 void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream);
 

@@ -1,4 +1,4 @@
-"""The kernels of `custom_ops/cpu`, which pip compiles with the package. A static graph gets the reference's ops instead."""
+"""The kernels of `custom_ops/cpu`, which pip compiles. A static graph gets the reference's ops instead."""
 
 import functools
 import importlib
@@ -81,7 +81,7 @@ def _sums(
         _matrices(kind.encoding, both_widths // 2, hidden, kind.ordered(experts.gate_up)),
         _matrices(kind.encoding, hidden, both_widths // 2, kind.ordered(experts.down)),
         0 if scales is None else scales.data_ptr(),
-        *(rounded, loaded.config.activation.limit, total.data_ptr(), _threads(), MOST_LANES),
+        *(rounded, *loaded.config.activation, total.data_ptr(), _threads(), MOST_LANES),
     )
     return total
 

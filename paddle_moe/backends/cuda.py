@@ -9,7 +9,7 @@ from paddle_moe import extension
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend, call_kernel
 from paddle_moe.formats import Encoding, Experts, Stack, TensorSpec, WeightFormat
-from paddle_moe.reference.decoder import NO_FUSION, Fusion
+from paddle_moe.reference.decoder import Fusion
 from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router
@@ -51,36 +51,34 @@ def _rule(config: MoEConfig) -> tuple[int, bool, bool, int, int, float]:
     return config.top_k, sigmoid, config.renormalize, config.num_groups, config.top_groups, factor
 
 
-def _tensors(loaded: LoadedExperts, experts: Experts | None) -> list[paddle.Tensor | None]:
-    """Gate and up's codes and scales, and then down's, with None for each that is absent."""
-    stacks = experts or ({}, {})
-    return [tensor for stack in stacks for tensor in [*loaded.weight_format.ordered(stack), None, None][:2]]
+def _tensors(loaded: LoadedExperts, *experts: Experts | None) -> list[paddle.Tensor]:
+    """Gate and up's tensors and then down's, for each of `experts` that is given."""
+    return [tensor for given in experts for stack in given or () for tensor in loaded.weight_format.ordered(stack)]
 
 
 def _options(loaded: LoadedExperts, *widths: int) -> tuple[Any, ...]:
-    return int(loaded.weight_format.encoding), *widths, loaded.config.activation.limit, CUDA_BACKENDS[loaded.backend]
+    kind, limit = loaded.config.activation
+    return int(loaded.weight_format.encoding), *widths, int(kind), limit, CUDA_BACKENDS[loaded.backend]
 
 
 def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
-    return call_kernel("moe_route", x, *router, *_rule(config), backend is not Backend.SM90)
+    return call_kernel("moe_route", x, list(router), *_rule(config), CUDA_BACKENDS[backend])
 
 
 def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
     if not (fixed := loaded.kernel_arguments.get("moe_experts")):
-        options = _options(loaded, loaded.config.intermediate_size)
-        tensors = *_tensors(loaded, loaded.routed), loaded.activation_scales
-        fixed = loaded.kernel_arguments["moe_experts"] = *tensors, *options
+        tensors = _tensors(loaded, loaded.routed), loaded.activation_scales
+        fixed = loaded.kernel_arguments["moe_experts"] = *tensors, *_options(loaded, loaded.config.intermediate_size)
     return call_kernel("moe_experts", x, ids, weights, *fixed)
 
 
 def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fusion) -> paddle.Tensor:
-    if fusion is not NO_FUSION:
-        raise NotImplementedError("The GPU kernels of FusedMoE take no norm, residual, scale, live_rows or prefetch.")
     if not (fixed := loaded.kernel_arguments.get("moe_forward")):
         options = _options(loaded, loaded.config.intermediate_size, loaded.config.shared_intermediate_size)
-        tensors = *_tensors(loaded, loaded.routed), *_tensors(loaded, loaded.shared), loaded.activation_scales
-        fixed = loaded.kernel_arguments["moe_forward"] = *tensors, *_rule(loaded.config), *options
-    return call_kernel("moe_forward", x, *router, *fixed)
+        tensors = _tensors(loaded, loaded.routed, loaded.shared), loaded.activation_scales
+        fixed = loaded.kernel_arguments["moe_forward"] = tensors, (*_rule(loaded.config), *options)
+    fused = fusion.norm_weight, fusion.residual, fusion.live_rows, fusion.prefetch, fusion.eps, fusion.scale
+    return call_kernel("moe_forward", x, list(router), *fixed[0], *fused, *fixed[1])
 
 
 def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
@@ -91,6 +89,6 @@ def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
 
 
 def linear(x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion) -> paddle.Tensor:
-    tensors = x, matrix.tensors, matrix.bias, fusion.norm_weight, fusion.residual, list(fusion.prefetch)
+    tensors = x, matrix.tensors, matrix.bias, fusion.norm_weight, fusion.residual, fusion.prefetch
     options = int(matrix.weight_format.encoding), matrix.out_features, fusion.eps, fusion.scale, fusion.float32_out
     return call_kernel("linear", *tensors, *options, CUDA_BACKENDS[matrix.backend])

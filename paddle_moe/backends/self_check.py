@@ -12,7 +12,7 @@ from paddle_moe import extension, places
 from paddle_moe.backends import calls
 from paddle_moe.backends.cuda import SM100_FORMATS
 from paddle_moe.config import MoEConfig
-from paddle_moe.dispatch import Backend, call_kernel, call_reference
+from paddle_moe.dispatch import CUDA_BACKENDS, Backend, call_kernel, call_reference
 from paddle_moe.formats import FORMATS, Experts
 from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
@@ -85,7 +85,7 @@ def _fp4_product(draw: _Draw, fp16: bool) -> Problem:
     alphas = draw.exactly([0.5, 1, 2], "float32")
     offsets = [draw.exactly(starts, "int32") for starts in ([0, 5, 5], [0, 128, 128])]
     arguments = a, b, *scales, alphas, *offsets, fp16
-    return Problem(lambda backend: call_kernel("fp4_group_mm", *arguments, backend is Backend.SM100).astype("float32"))
+    return Problem(lambda backend: call_kernel("fp4_group_mm", *arguments, CUDA_BACKENDS[backend]).astype("float32"))
 
 
 def _problems(draw: _Draw, name: str) -> list[Problem]:

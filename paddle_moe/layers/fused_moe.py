@@ -218,9 +218,9 @@ class FusedMoE(MoeWeights):
     def extra_repr(self) -> str:
         return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
 
-    def _first_weights(self) -> list[paddle.Tensor]:
+    def _first_weights(self) -> paddle.Tensor | None:
         """Which experts will be read is not known yet. Most routers need only their first term."""
-        return [] if (router := self._bound.router) is None else [router.terms[0]]
+        return None if (router := self._bound.router) is None else router.terms[0]
 
     def _settings(self) -> dict[str, Any]:
         return modes.settings(self._operands())

@@ -62,12 +62,12 @@ def _is_float32(out_dtype: Any, x: paddle.Tensor) -> bool:
     return name == "float32"
 
 
-def _first_weights(layer: Any, x: paddle.Tensor) -> list[paddle.Tensor]:
+def _first_weights(layer: Any, x: paddle.Tensor) -> paddle.Tensor | None:
     if layer is None:
-        return []
+        return None
     if not hasattr(layer, "_first_weights"):
         raise TypeError(f"prefetch must be a Linear, an MLP or a FusedMoE, not {type(layer).__name__}")
-    tensors = layer._first_weights() if isinstance(x, paddle.Tensor) else []
-    if tensors:
-        check_tensor("prefetch", tensors[0], (tensors[0].dtype,), None, x)
-    return tensors
+    weights = layer._first_weights() if isinstance(x, paddle.Tensor) else None
+    if weights is not None:
+        check_tensor("prefetch", weights, (weights.dtype,), None, x)
+    return weights

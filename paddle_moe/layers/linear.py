@@ -120,8 +120,8 @@ class Linear(QuantizedLayer):
         kind = FORMATS[self.weight_format]
         return LoadedMatrix(kind, Backend(self.backend), kind.ordered(buffers), buffers.get("bias"), self.out_features)
 
-    def _first_weights(self) -> list[paddle.Tensor]:
-        return self._bound.tensors
+    def _first_weights(self) -> paddle.Tensor:
+        return self._bound.tensors[0]
 
 
 class FP8Linear(Linear):

@@ -80,5 +80,5 @@ class MLP(paddle.nn.Layer):
         hidden = swiglu(self.up_gate_proj(x, norm=norm), self.swiglu_limit)
         return self.down_proj(hidden, residual=residual, scale=scale, out_dtype=out_dtype, prefetch=prefetch)
 
-    def _first_weights(self) -> list[paddle.Tensor]:
+    def _first_weights(self) -> paddle.Tensor:
         return self.up_gate_proj._first_weights()

@@ -95,22 +95,11 @@ class PagedAttention(paddle.nn.Layer):
             if weight is not None:
                 check_tensor(name, weight, (paddle.float32,), [self.head_dim], qkv)
 
-        q = core.rope_and_cache(
-            *((qkv, None, None), cache, seq_lens_decoder, heads, self.backend),
-            cos=rotary_embs,
-            rotary_dim=self.rotary_dim,
-            neox=self.rope_style == "neox",
-            query_offsets=cu_seqlens_q,
-            qk_norm=(q_norm_weight, k_norm_weight, float(self.qk_norm_eps or 0)),
-        )[0]
-        out, _ = core.attend(
-            *(q, cache, self.softmax_scale, ((self.sliding_window or 0) - 1, 0), self.backend),
-            query_offsets=cu_seqlens_q,
-            max_queries=max_seqlen_q or core.LONGEST,
-            key_counts=seq_lens_decoder,
-            keys_appended=True,
-        )
-        return out.flatten(1)
+        tensors = qkv, k_cache, v_cache, block_tables, k_scale, v_scale, rotary_embs, cu_seqlens_q, seq_lens_decoder
+        rope = self.rotary_dim, self.rope_style == "neox", self.layout == "HND", float(self.qk_norm_eps or 0)
+        softmax = max_seqlen_q or core.LONGEST, self.softmax_scale, (self.sliding_window or 0) - 1
+        out = core.run("paged_attention", self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax)
+        return out[0] if isinstance(out, list) else out  # A static graph also returns the caches.
 
     def extra_repr(self) -> str:
         names = ("num_heads", "num_kv_heads", "head_dim", "rope_style", "rotary_dim", "layout", "sliding_window")

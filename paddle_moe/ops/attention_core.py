@@ -106,9 +106,11 @@ class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
 
 
 @unified
-def _run(name: str, backend: str, *args: Any) -> Any:
+def run(name: str, backend: str, *args: Any, takes_backend: bool = True) -> Any:
     check_choice("backend", backend, BACKENDS)
-    return dispatch.run(name, getattr(reference, name), *args, backend=backend_for(backend, args[0]))
+    chosen = backend_for(backend, args[0])
+    number = [dispatch.CUDA_BACKENDS.get(chosen, -1)] if takes_backend else []
+    return dispatch.run(name, getattr(reference, name), *args, *number, backend=chosen)
 
 
 def attend(
@@ -126,11 +128,11 @@ def attend(
     with_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. With `keys_appended`, `key_counts` leaves out one new key for each query."""
-    return _run(
+    return run(
         "attention",
         backend,
         *(q, cache.k, cache.v, cache.table, cache.k_scale, cache.v_scale, query_offsets, key_offsets, key_counts),
-        *(keys_appended, cache.layout == "HND", max_queries, scale, *window, with_lse, backend == "portable"),
+        *(keys_appended, cache.layout == "HND", max_queries, scale, *window, with_lse),
     )
 
 
@@ -150,18 +152,17 @@ def rope_and_cache(
     slots: Tensor | None = None,
     queries_stay: bool = False,
     returns_kv: bool = False,
-    qk_norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0),
 ) -> Sequence[Tensor]:
     """Rotate q and k and write k and v to the cache; returns q, and k and v if asked.
 
     The first of `qkv` alone is the packed form, and `cos` alone the engine's table of both. `heads` is the numbers of
     query and KV heads, and their size. With `queries_stay`, all of a sequence's queries rotate as its first does.
-    `qk_norm` is the weights for the heads of q and of k, and their epsilon.
     """
     targets = (None,) * 5 if cache is None else (cache.k, cache.v, cache.table, cache.k_scale, cache.v_scale)
-    return _run(
+    return run(
         "rope_and_cache",
         backend,
-        *(*qkv, *targets, cos, sin, query_offsets, sequence_of_token, slots, first_positions, *qk_norm[:2]),
-        *(*heads, rotary_dim, neox, queries_stay, cache is not None and cache.layout == "HND", returns_kv, qk_norm[2]),
+        *(*qkv, *targets, cos, sin, query_offsets, sequence_of_token, slots, first_positions),
+        *(*heads, rotary_dim, neox, queries_stay, cache is not None and cache.layout == "HND", returns_kv),
+        takes_backend=False,
     )[:3]

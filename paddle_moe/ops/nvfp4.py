@@ -86,8 +86,8 @@ def _quantize(*args: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
 
 def _multiply(*args: Any) -> paddle.Tensor:
     backend = backend_for("auto", args[0], "nvfp4_w4a4")
-    sm100 = backend is dispatch.Backend.SM100
-    return dispatch.run("fp4_group_mm", reference.fp4_group_mm, *args, sm100, backend=backend, cpu=cpu.fp4_group_mm)
+    number = dispatch.CUDA_BACKENDS.get(backend, -1)
+    return dispatch.run("fp4_group_mm", reference.fp4_group_mm, *args, number, backend=backend, cpu=cpu.fp4_group_mm)
 
 
 @unified

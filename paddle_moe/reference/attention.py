@@ -1,6 +1,7 @@
 """Attention, RoPE and the cache write in float32. The two public functions take the kernels' arguments."""
 
 import math
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -73,7 +74,7 @@ def attention(
     window_left: int,
     window_right: int,
     with_lse: bool,
-    portable: bool,
+    backend: int,
 ) -> tuple[Tensor, Tensor]:
     heads, head_dim = q.shape[-2:]
     queries = q.astype("float32").flatten(0, q.ndim - 3)
@@ -198,8 +199,6 @@ def rope_and_cache(
     sequence_of_token: Tensor | None,
     slots: Tensor | None,
     first_positions: Tensor,
-    q_norm_weight: Tensor | None,
-    k_norm_weight: Tensor | None,
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
@@ -208,7 +207,8 @@ def rope_and_cache(
     queries_stay: bool,
     heads_first: bool,
     returns_kv: bool,
-    qk_norm_eps: float,
+    norm_weights: tuple[Tensor | None, ...] = (),
+    qk_norm_eps: float = 0.0,
 ) -> list[Tensor]:
     sizes = [num_heads, num_kv_heads, num_kv_heads]
     if 0 in q.shape:
@@ -217,7 +217,7 @@ def rope_and_cache(
         parts = q.astype("float32").reshape([0, sum(sizes), head_dim]).split(sizes, axis=1)
     else:
         parts = [part.astype("float32").flatten(0, 1) for part in (q, k, v)]
-    for i, weight in enumerate([q_norm_weight, k_norm_weight]):
+    for i, weight in enumerate(norm_weights):
         if weight is not None:
             parts[i] = round_to(normalize(parts[i], weight, qk_norm_eps), q.dtype)
 
@@ -268,3 +268,37 @@ def rope_and_cache(
         for cache, rows, scale in ((k_cache, outputs[1], k_scale), (v_cache, outputs[2], v_scale)):
             _write_rows(cache, index, _take(rows, written), scale)
     return [outputs[0].reshape(paddle.shape(q)), *outputs[1:]] if q.ndim == 4 else outputs
+
+
+def paged_attention(
+    qkv: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    rotary_embs: Tensor | None,
+    query_offsets: Tensor,
+    first_positions: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    rotary_dim: int,
+    neox: bool,
+    heads_first: bool,
+    norm_eps: float,
+    max_queries: int,
+    scale: float,
+    window_left: int,
+    backend: int,
+) -> Tensor:
+    cache = k_cache, v_cache, block_table, k_scale, v_scale
+    q = rope_and_cache(
+        *(qkv, None, None, *cache, rotary_embs, None, query_offsets, None, None, first_positions),
+        *(num_heads, num_kv_heads, head_dim, rotary_dim, neox, False, heads_first, False, (q_norm, k_norm), norm_eps),
+    )[0]
+    rest = (query_offsets, None, first_positions, True, heads_first, max_queries, scale, window_left, 0, False, backend)
+    arguments: tuple[Any, ...] = (q, *cache, *rest)
+    return attention(*arguments)[0].flatten(1)

@@ -1,6 +1,5 @@
 """What a decoder needs around its products: the embedding, RMSNorm and the gated activation. Arithmetic is float32."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import paddle
@@ -46,7 +45,7 @@ class Fusion(NamedTuple):
     eps: float = 0.0
     residual: paddle.Tensor | None = None
     scale: float = 1.0
-    prefetch: Sequence[paddle.Tensor] = ()  # only a hint
+    prefetch: paddle.Tensor | None = None  # only a hint
     float32_out: bool = False
     live_rows: paddle.Tensor | None = None  # int32 [1]: later rows take no routed expert
 

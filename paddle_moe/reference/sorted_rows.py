@@ -181,7 +181,7 @@ def fp4_group_mm(
     offsets: paddle.Tensor,
     scale_offsets: paddle.Tensor,
     fp16: bool,
-    sm100: bool,
+    backend: int,
     product: Product = nvfp4.product,
 ) -> paddle.Tensor:
     (num_experts, columns, _), blocks = b.shape, 2 * a.shape[1] // nvfp4.BLOCK

@@ -1,6 +1,9 @@
 """The CPU kernels against the reference, with every set of instructions that this CPU has."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -11,6 +14,7 @@ import pytest
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig, ops
 from paddle_moe.backends import cpu
 from paddle_moe.formats import FORMATS, Experts
+from tests.equipment import ROOT
 from tests.equipment.moe_cases import (
     CONFIGS,
     ERNIE,
@@ -230,3 +234,29 @@ def test_rows_that_come_quantised_are_not_rounded_again():
     assert_matches(*(array(layer.deepep_normal(rows, *routing)) for layer in both(ERNIE, "fp8_ue8m0")))
     groups, counts = [part.reshape([8, 2, -1]) for part in rows], paddle.full([8], 2, "int32")
     assert_matches(*(array(layer.deepep_low_latency(groups, counts)) for layer in both(ERNIE, "fp8_ue8m0")))
+
+
+FORKING = """
+import multiprocessing, paddle
+from paddle_moe import FusedMoE, MoEConfig
+
+paddle.set_device("cpu")
+weights = (paddle.randn(shape) / 16 for shape in ([8, 256], [8, 256, 256], [8, 256, 128]))
+layer, x = FusedMoE.from_weights(MoEConfig(256, 128, 8, 2), *weights, backend="cpu"), paddle.randn([512, 256])
+expected = layer(x)
+
+def check():
+    assert (layer(x) == expected).all()
+
+child = multiprocessing.get_context("fork").Process(target=check)
+child.start()
+child.join(60)
+code = child.exitcode
+child.kill()
+assert code == 0, code
+check()
+"""
+
+
+def test_a_forked_child_runs_on_several_threads():
+    subprocess.run([sys.executable, "-c", FORKING], env=os.environ | {"OMP_NUM_THREADS": "2"}, cwd=ROOT, check=True)

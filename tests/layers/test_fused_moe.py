@@ -91,21 +91,21 @@ def test_the_tolerances_reject(fault):
 def test_the_counts_reach_every_plan(kernels):
     def plan(config, count):
         shape = config.top_k, config.num_experts, config.hidden_size, config.intermediate_size
-        chosen = kernels.moe_plan(count, *shape, config.shared_intermediate_size, 0, False, 132)
+        chosen = kernels.moe_plan(count, *shape, config.shared_intermediate_size, 0, 0, 132)
         return chosen["loop"], chosen["tile_rows"]
 
     for config in CONFIGS.values():
         assert {plan(config, count) for count in COUNTS} == {
             ("stream", 8),
-            ("wgmma_fp8", 64),
-            ("wgmma_fp8", 128),
-            ("wgmma_fp8", 256),
+            ("fp8_gemm", 64),
+            ("fp8_gemm", 128),
+            ("fp8_gemm", 256),
         }
 
 
 def test_scratch_follows_the_pairs(kernels):
     pairs, row_bytes = 4096 * 8, 2 * 1024 + 512
-    assert kernels.moe_plan(4096, 8, 256, 1024, 512, 0, 0, False, 132)["scratch_bytes"] < 1.15 * pairs * row_bytes
+    assert kernels.moe_plan(4096, 8, 256, 1024, 512, 0, 0, 0, 132)["scratch_bytes"] < 1.15 * pairs * row_bytes
 
 
 @pytest.mark.gpu

@@ -47,7 +47,7 @@ def test_the_counts_reach_every_plan(kernels):
         )
         return {(plan["loop"], plan["tile_rows"]) for plan in found}
 
-    assert plans(False) == {("stream", 8), ("wgmma_w16", 64), ("wgmma_w16", 144)}
+    assert plans(False) == {("stream", 8), ("packed_gemm", 64), ("packed_gemm", 144)}
     assert plans(True) == {("stream", 8), ("portable", 64)}
 
 

@@ -226,7 +226,7 @@ def test_the_kernels_trace_into_a_static_graph(kernels, monkeypatch):
     arguments = (qkv, *engine.caches, engine.table, *lengths, engine.rotary_embs)
     specs = [paddle.static.InputSpec([None, *x.shape[1:]] if x is qkv else x.shape, x.dtype) for x in arguments]
     program = paddle.jit.to_static(engine.layer, specs, full_graph=True).forward.concrete_program
-    assert all(f"paddle_moe_{name}" in str(program.main_program) for name in ("rope_and_cache", "attention"))
+    assert "paddle_moe_paged_attention" in str(program.main_program)
     assert (program.outputs[0].shape, program.outputs[0].dtype) == ([-1, 256], paddle.base.core.DataType.BFLOAT16)
 
 

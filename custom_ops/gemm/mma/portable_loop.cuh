@@ -205,24 +205,7 @@ __device__ __forceinline__ void StorePortable(const PortableProblem& problem, co
     });
     return;
   }
-  ForLaneRows<kPortableTileRows>(num_rows, [&](int index, int offset, bool exists) {
-    if (!exists) return;
-    RowPairValues row = LaneRow(totals, index, factors);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!output.addend) break;
-      const float2 pair =
-          LoadPair(output.addend, (lane_row + offset) * output.addend_row_stride + column + 2 * i, output.addend_type);
-      row.values[i][0] += pair.x, row.values[i][1] += pair.y;
-    }
-    const int64_t quad = ((lane_row + offset) * output.row_stride + column) >> 2;
-    if (output.type == FloatType::kFp32) {
-      static_cast<float4*>(output.values)[quad] = BitCast<float4>(row);
-    } else {
-      static_cast<uint2*>(output.values)[quad] =
-          output.type == FloatType::kBf16 ? RoundRowPairs<Bf16>(row) : RoundRowPairs<Fp16>(row);
-    }
-  });
+  StoreLinear<kPortableTileRows>(output, column, lane_row, num_rows, factors, totals);
 }
 
 template <typename Weights, typename Inputs>

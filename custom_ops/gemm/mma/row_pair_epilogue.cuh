@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/activation.cuh"
+#include "gemm/problem.h"
 
 namespace paddle_moe {
 
@@ -41,6 +42,30 @@ __device__ __forceinline__ uint2 RoundRowPairs(const RowPairValues& row) {
 // Two channels of the activation, from and to bf16.
 __device__ __forceinline__ uint32_t ActivateRowPairs(uint2 row_pairs, const PairActivation& activation) {
   return activation(__byte_perm(row_pairs.x, row_pairs.y, 0x5410), __byte_perm(row_pairs.x, row_pairs.y, 0x7632));
+}
+
+// Stores the lane's four columns from `column` on. `lane_row` is its first row.
+template <int kTileRows>
+__device__ __forceinline__ void StoreLinear(const LinearOutput& output, int column, int64_t lane_row, int num_rows,
+                                            const RowPairValues& factors, const float (&totals)[2][kTileRows / 2]) {
+  ForLaneRows<kTileRows>(num_rows, [&](int index, int offset, bool exists) {
+    if (!exists) return;
+    RowPairValues row = LaneRow(totals, index, factors);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (!output.addend) break;
+      const float2 pair =
+          LoadPair(output.addend, (lane_row + offset) * output.addend_row_stride + column + 2 * i, output.addend_type);
+      row.values[i][0] += pair.x, row.values[i][1] += pair.y;
+    }
+    const int64_t quad = ((lane_row + offset) * output.row_stride + column) >> 2;
+    if (output.type == FloatType::kFp32) {
+      static_cast<float4*>(output.values)[quad] = BitCast<float4>(row);
+    } else {
+      static_cast<uint2*>(output.values)[quad] =
+          output.type == FloatType::kBf16 ? RoundRowPairs<Bf16>(row) : RoundRowPairs<Fp16>(row);
+    }
+  });
 }
 
 }  // namespace paddle_moe

@@ -10,11 +10,10 @@
 #include "common/warp.cuh"
 #include "formats/fp8_codes.cuh"
 #include "formats/packed.cuh"
+#include "gemm/plan.h"
 
 namespace paddle_moe {
 
-constexpr int kStreamRows = 16;
-constexpr int kStreamMaxInputs = 8;
 constexpr int kWholeTask = 0;  // as the size of a batch
 
 // Input rows in shared memory, each `blocks` scale blocks long. FP8 codes are held as fp16.
@@ -33,7 +32,7 @@ struct StreamInputs {
       : values(shared), scales(reinterpret_cast<float*>(shared + rows * RowBytes(row_blocks))), blocks(row_blocks) {}
 
   // The whole block calls this, last threads first. `source(row, column)` is where 16 values are, or null for zeros.
-  // Whole warps call `encode(values)`, which gives an EncodedInputs.
+  // Whole warps call `encode(values, block)`, which gives an EncodedInputs; blocks count through all the rows.
   template <typename Source, typename Encode>
   __device__ __forceinline__ void Fill(int rows, const SmallDivisor& row_blocks, const Source& source,
                                        const Encode& encode) const {
@@ -50,7 +49,7 @@ struct StreamInputs {
       const int block = first + lane / 8;
       const Halves<16> given = next;
       next = load(block + blockDim.x / 8);
-      const auto encoded = encode(given);
+      const auto encoded = encode(given, min(block, last - 1));
       if (block >= last) continue;
       *reinterpret_cast<Halves<16>*>(values + 16 * (block * 16 + row_blocks.Quotient(block) + lane % 8 * 2)) =
           encoded.values;
@@ -243,6 +242,15 @@ class PackedBatch {
 
   __device__ PackedBatch(uint8_t* buffers, int) : ring_(buffers + warp() * kUnits * kUnitBytes) {}
 
+  static __device__ __forceinline__ Weights WeightsAt(const PackedProduct& product, int index,
+                                                      uint32_t first_row_pair) {
+    const PackedGroup group(product, index);
+    const int row_pair = first_row_pair + threadIdx.x % 32 / 4;
+    return {group.Unit<Format>(first_row_pair),
+            {group.Scale(row_pair, 0), group.Scale(row_pair, 1)},
+            product.input_multiplier};
+  }
+
   __device__ int warp() const { return threadIdx.x / 32; }
   __device__ void WaitForFirstUnit() const { WaitForCopies<kUnits - 1>(); }
 
@@ -303,6 +311,37 @@ class PackedBatch {
   uint8_t* const ring_;
   const uint8_t* next_;
   float scales_[2] = {};
+};
+
+// The sums of a block's tasks, in shared memory: [results][splits][16 rows].
+struct StreamPartials {
+  float* values;
+  int splits;
+
+  // A lane's two rows are 8 apart, or neighbours.
+  template <bool kNeighbours, typename Result>
+  __device__ __forceinline__ void Store(int split, const StreamSums& sums, int size,
+                                        const Result& result_of_input) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (lane % 4 * 2 + i >= size) break;
+      float* const rows =
+          values + (result_of_input(lane % 4 * 2 + i) * splits + split) * kStreamRows + (lane / 4 << kNeighbours);
+      rows[0] = sums[i], rows[kNeighbours ? 1 : 8] = sums[i + 2];
+    }
+  }
+
+  // Rows `row` and `row + 1` of a result, rounded to bf16.
+  __device__ __forceinline__ uint32_t Sum(int result, int row) const {
+    float2 sum = {};
+#pragma unroll 4
+    for (int split = 0; split < splits; ++split) {
+      const float2 term = *reinterpret_cast<const float2*>(values + (result * splits + split) * kStreamRows + row);
+      sum = {sum.x + term.x, sum.y + term.y};
+    }
+    return PackPair<Bf16>(sum.x, sum.y);
+  }
 };
 
 // Deals tasks 0 to `num_tasks` to the block's warps: `describe(task)` gives a StreamTask, `begin(task)` is

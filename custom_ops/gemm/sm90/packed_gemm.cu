@@ -4,10 +4,8 @@
 #include "formats/all.cuh"
 #include "gemm/loops.h"
 #include "gemm/mma/row_pair_epilogue.cuh"
+#include "gemm/sm90/packed_loop.cuh"
 #include "gemm/sm90/work_queue.cuh"
-
-// After the header that it extends.
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace paddle_moe {
 namespace {
@@ -34,27 +32,8 @@ static_assert(kPanelRowPairs == 16 * kConsumerWarps, "a lane takes two row pairs
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-#define PADDLE_MOE_TILE_WIDTHS(X) \
-  X(8) X(16) X(24) X(32) X(40) X(48) X(56) X(64) X(72) X(80) X(88) X(96) X(104) X(112) X(120) X(128) X(136) X(144)
-
-template <int kRows>
-struct AtomOf;
-#define PADDLE_MOE_ATOM(rows)                                                                                         \
-  template <>                                                                                                         \
-  struct AtomOf<rows>                                                                                                 \
-      : cute::SM90::GMMA::MMA_64x##rows##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> { \
-  };
-PADDLE_MOE_TILE_WIDTHS(PADDLE_MOE_ATOM)
-#undef PADDLE_MOE_ATOM
-
 // [2 j + e] holds the lane's two row pairs for row 8 j + 2 (lane % 4) + e, each a pair of bf16.
 using Results = uint2[kPackedMaxTileRows / 4];
-
-template <size_t... kIndices>
-__device__ __forceinline__ void MultiplyAdd(const uint32_t (&weights)[4], uint64_t rows,
-                                            float (&sums)[sizeof...(kIndices)], std::index_sequence<kIndices...>) {
-  AtomOf<2 * sizeof...(kIndices)>::fma(weights[0], weights[1], weights[2], weights[3], rows, sums[kIndices]...);
-}
 
 // Tile `index` of a phase. Those of a run share its rows evenly.
 __device__ __forceinline__ Item PlaceItem(const PackedGemmProblem& problem, int phase, uint32_t index) {
@@ -100,11 +79,7 @@ class Warp {
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
         if (cute::elect_one_sync()) {
           full.arrive_and_expect_tx(kSlabBytes);
-          asm volatile(
-              "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-              "%4;" ::"r"(SharedAddress(Stage())),
-              "l"(slab), "n"(kSlabBytes), "r"(SharedAddress(&full)), "l"(hint)
-              : "memory");
+          CopyBulk(Stage(), slab, kSlabBytes, full, hint);
         }
         __syncwarp();
       }
@@ -204,59 +179,13 @@ class Warp {
     }
   }
 
-  // One row pair's weights are decoded while the other's products run.
   template <int kRows>
   __device__ __forceinline__ void Multiply(const PackedProduct& product, int row_pair, const float* scales,
                                            Results& results) {
-    // bf16 is loaded straight into the registers that the products read, and so cannot be loaded ahead.
-    constexpr bool kLoadsAhead = !std::is_same_v<Format, Bf16Format>;
-    const uint64_t first_rows = SwizzledTileDescriptor(SharedAddress(stages_) + kSlabBytes);
-    const int unit = uint32_t(row_pair) / kTileRowPairs * kUnitBytesOf<Format>;
     float totals[2][kRows / 2] = {};
-    typename Format::Share shares[2];
-    Fragments weights[2];
-    const auto load = [&](int i) {
-      shares[i] = LoadShare<Format>(Stage() + unit, ShareIndex(row_pair, lane_ % 4) ^ kNextRowPair * i);
-    };
-    const auto start_step = [&] {
-      pipeline_.full[ring_.stage].wait(ring_.phase);
-      load(0);
-      if (kLoadsAhead) load(1);
-    };
-    const auto multiply = [&](int i, uint32_t rows) {
-#pragma unroll
-      for (auto& fragment : weights[i]) FenceRegisters(fragment);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        MultiplyAdd(weights[i][j], (first_rows & ~0xffffffffull) | (rows + 2 * j), totals[i],
-                    std::make_index_sequence<kRows / 2>());
-      }
-      cute::warpgroup_commit_batch();
-    };
-    start_step();
-    Format::Decode(shares[0], weights[0]);
-    int left = product.steps;
-#pragma unroll 1
-    do {
-      const uint32_t rows = uint32_t(first_rows) +
-                            ring_.stage * (uint32_t(PackedStageBytes(kSlabBytesOf<Format>, config_.tile_rows)) / 16);
-      Barrier& empty = pipeline_.empty[ring_.stage];
-      multiply(0, rows);
-      if (!kLoadsAhead) load(1);
-      Format::Decode(shares[1], weights[1]);
-      ring_.Advance(config_.stages), --left;
-      if (kLoadsAhead && left > 0) start_step();
-      multiply(1, rows);
-      cute::warpgroup_wait<1>();
-      if (!kLoadsAhead && left > 0) start_step();
-      Format::Decode(shares[0], weights[0]);
-#pragma unroll
-      for (auto& fragment : weights[0]) FenceRegisters(fragment);
-      // With products in flight from one pass to the next, every width would hold registers of its own throughout.
-      cute::warpgroup_wait<0>();
-      empty.arrive();
-    } while (left > 0);
+    MultiplyPanel<Format, kRows>(
+        {stages_, PackedStageBytes(kSlabBytes, config_.tile_rows), config_.stages, pipeline_.full, pipeline_.empty},
+        ring_, product.steps, row_pair, totals);
     RowPairValues factors;
 #pragma unroll
     for (int i = 0; i < 4; ++i) factors.values[i / 2][i % 2] = RowFactor<Format>(scales[i], product.input_multiplier);

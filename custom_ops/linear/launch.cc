@@ -1,0 +1,140 @@
+// Plans a linear layer, and launches the kernels that the plan names.
+#include <algorithm>
+
+#include "linear/linear.h"
+
+namespace paddle_moe {
+
+namespace {
+
+// While few rows are prepared and multiplied, memory is mostly idle. L2 keeps about this much until it is used.
+constexpr int kMostPrefetchRows = 256;
+constexpr int64_t kMostPrefetchBytes = 12 << 20;
+
+int PaddedColumns(const LinearParams& params) { return RoundUp(params.epilogue.columns, 8); }
+
+ByteRange OwnWeights(const LinearParams& params) {
+  const PackedWeights& packed = params.packed.weights[0];
+  if (params.format.packed()) return {packed.units, packed.group_stride};
+  return {params.fp8.codes, int64_t{params.fp8.rows} * params.depth};
+}
+
+// The loops' own epilogues store whole vectors and add one bf16 or float32 term. Whatever needs more gets float32 sums.
+class TiledOutput {
+ public:
+  TiledOutput(const LinearParams& params, int slices, Scratch& scratch) : epilogue_(params.epilogue), slices_(slices) {
+    const Residual& residual = epilogue_.residual;
+    const int columns = PaddedColumns(params);
+    finishes_ = slices > 1 || columns != epilogue_.columns || residual.scale != 1 ||
+                (residual.values && (epilogue_.bias || residual.type == FloatType::kFp16));
+    output_ = {epilogue_.output, epilogue_.num_rows, columns, columns, epilogue_.output_type};
+    if (finishes_) {
+      output_.values = scratch.Take<float>(int64_t{slices} * epilogue_.num_rows * columns),
+      output_.type = FloatType::kFp32;
+    } else if (residual.values) {
+      output_.addend = residual.values, output_.addend_type = residual.type, output_.addend_row_stride = columns;
+    } else {
+      output_.addend = epilogue_.bias, output_.addend_type = FloatType::kFp32;
+    }
+  }
+
+  const LinearOutput& output() const { return output_; }
+
+  void Finish(cudaStream_t stream) const {
+    if (finishes_) LaunchFinish(static_cast<const float*>(output_.values), slices_, output_.columns, epilogue_, stream);
+  }
+
+ private:
+  const LinearEpilogue& epilogue_;
+  const int slices_;
+  bool finishes_;
+  LinearOutput output_;
+};
+
+void LaunchTiledFp8(const LinearParams& params, RowPass pass, Scratch& scratch, cudaStream_t stream) {
+  const int blocks = CeilDiv(params.depth, kScaleBlock), pitch = RoundUp(pass.num_rows, 4);
+  pass.padded_width = params.depth;
+  pass.codes = scratch.Take<uint8_t>(int64_t{pass.num_rows} * params.depth);
+  pass.scales = scratch.Take<float>(int64_t{pitch} * blocks);
+  pass.scale_row_stride = 1, pass.scale_block_stride = pitch;  // The tiled kernel is faster with column-major scales.
+  pass.power_of_two_scales = params.format.inputs == InputType::kFp8Ue8m0;
+  const TiledOutput result(params, 1, scratch);
+  GroupedProblem problem{{RowLayout::kDense, pass.num_rows, 1}, pass.num_rows};
+  problem.input = {pass.codes, pass.scales, 1, pitch, params.depth};
+  problem.weights = params.fp8;
+  problem.weight_scales = {reinterpret_cast<const uint32_t*>(params.fp8.scales), 0, blocks, 1};
+  problem.output = result.output(), problem.backend = params.backend;
+  if (scratch.allocated()) LaunchRowPass(pass, stream);
+  LaunchGroupedGemm(problem, scratch, stream);
+  if (scratch.allocated()) result.Finish(stream);
+}
+
+void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratch, cudaStream_t stream) {
+  const PackedProduct& product = params.packed;
+  const bool on_hopper = params.backend == Backend::kSm90;
+  pass.padded_width = product.steps * kStepDepth, pass.in_wgmma_order = on_hopper;
+  pass.bf16 = scratch.Take<uint16_t>(int64_t{pass.num_rows} * pass.padded_width);
+  const PackedDenseConfig config =
+      PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps, CurrentDevice().num_sms);
+  const TiledOutput result(params, on_hopper ? config.slices : 1, scratch);
+  const RowGroups rows{RowLayout::kDense, pass.num_rows, 1};
+  PortableProblem portable{TakeTileList(MostTiles(rows, kPortableTileRows), scratch), kPortableTileRows,
+                           result.output()};
+  portable.likely_tiles = CeilDiv(pass.num_rows, kPortableTileRows);
+  if (!scratch.allocated()) return;
+  LaunchRowPass(pass, stream);
+  if (on_hopper) {
+    LaunchPackedDenseGemm({params.format, product, pass.bf16, pass.num_rows, result.output(), config}, stream);
+  } else {
+    LaunchListTiles(rows, portable.tiles, kPortableTileRows, stream);
+    LaunchPortablePacked(portable, params.format, product, {pass.bf16, pass.padded_width}, stream);
+  }
+  result.Finish(stream);
+}
+
+}  // namespace
+
+LinearPlan PlanLinear(const LinearParams& params, const DeviceInfo& device) {
+  if (params.epilogue.num_rows > Knob("stream_rows", kStreamMaxInputs)) return {};
+  const bool packed = params.format.packed(), on_hopper = params.backend == Backend::kSm90;
+  const int blocks = CeilDiv(params.depth, kScaleBlock),
+            block_columns = CeilDiv(params.epilogue.columns, device.num_sms);
+  LinearPlan plan{};
+  plan.tiles = CeilDiv(block_columns, kStreamRows);
+  plan.tile_rows = packed ? kStreamRows : CeilDiv(block_columns, plan.tiles);
+  const int fp8_batch = on_hopper ? Knob(params.norm.weight ? "qkv_batch" : "o_batch", 4) : 2;
+  const int batch = packed ? LinearStreamUnits(params.format) : fp8_batch;
+  const int batch_bytes = batch * (packed ? params.format.unit_bytes : kStreamRows * kScaleBlock);
+  const int most_warps = std::min((on_hopper ? Knob("ring_kb", 128) : 48) * 1024 / batch_bytes, 24);
+  // If every warp's task fits its buffer, all the weights arrive while the previous kernel runs.
+  const int batch_blocks = packed ? batch / 2 : batch, whole_tasks = plan.tiles * CeilDiv(blocks, batch_blocks);
+  plan.stream = whole_tasks <= most_warps
+                    ? StreamConfig{std::max(whole_tasks, Knob("least_warps", 8)), 0, batch_blocks}
+                    : PlanStream(params.format, params.backend, plan.tiles, blocks, most_warps, 0);
+  plan.stream.batch = batch;
+  plan.stream.blocks = CeilDiv(params.epilogue.columns, plan.tiles * plan.tile_rows);
+  constexpr int kMostTiles = 512;  // so that the kernel's divisions are exact
+  plan.streams = plan.tiles <= kMostTiles && StreamSharedBytes(params, plan) <= (on_hopper ? 220 : 96) * 1024;
+  return plan;
+}
+
+void LaunchLinear(LinearParams params, Scratch& scratch, cudaStream_t stream) {
+  const LinearPlan plan = PlanLinear(params, CurrentDevice());
+  params.prefetch = params.prefetch.First(kMostPrefetchBytes);
+  RowPass pass{params.input, params.input_type, params.epilogue.num_rows, params.depth};
+  pass.norm = params.norm;
+  if (!plan.streams) {
+    if (pass.num_rows <= kMostPrefetchRows)
+      pass.early = OwnWeights(params).First(Knob("own_mb", 12) << 20), pass.late = params.prefetch;
+    return (params.format.packed() ? LaunchTiledPacked : LaunchTiledFp8)(params, pass, scratch, stream);
+  }
+  if (params.input_type == FloatType::kFp32) {  // That loop reads 16-bit rows.
+    pass.padded_width = params.depth;
+    params.input = pass.bf16 = scratch.Take<uint16_t>(pass.num_rows * params.depth);
+    params.input_type = FloatType::kBf16, params.norm = {};
+    if (scratch.allocated()) LaunchRowPass(pass, stream);
+  }
+  if (scratch.allocated()) LaunchStreamLinear(params, plan, stream);
+}
+
+}  // namespace paddle_moe

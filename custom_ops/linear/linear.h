@@ -1,0 +1,55 @@
+// A linear layer in any weight format, with RMSNorm before it and a residual after it.
+#pragma once
+
+#include "gemm/loops.h"
+#include "norm/rows.h"
+
+namespace paddle_moe {
+
+// The output is `residual.values + residual.scale * (sums + bias)`, rounded once.
+struct LinearEpilogue {
+  int num_rows, columns;
+  const float* bias;  // null, or [columns]
+  Residual residual;
+  void* output;  // [num_rows, columns]
+  FloatType output_type;
+};
+
+struct LinearParams {
+  FormatTraits format;
+  Backend backend;
+  const void* input;  // [num_rows, depth]
+  FloatType input_type;
+  int depth;
+  RmsNorm norm;
+  // The weights have rows for at least the columns padded to a multiple of 8. No running kernel may be writing them.
+  Fp8Weights fp8;
+  PackedProduct packed;  // in their place for a packed format
+  LinearEpilogue epilogue;
+  ByteRange prefetch;  // for L2 to fetch meanwhile
+};
+
+struct LinearPlan {
+  bool streams;  // the `stream` loop, which does everything in one launch; else a tiled one
+  StreamConfig stream;
+  int tiles, tile_rows;  // of weights, for each block of the `stream` loop
+};
+
+LinearPlan PlanLinear(const LinearParams& params, const DeviceInfo& device);
+
+void LaunchLinear(LinearParams params, Scratch& scratch, cudaStream_t stream);
+
+// Packed units in a warp's ring. All of a projection's weights should be on their way before the inputs are ready.
+constexpr int LinearStreamUnits(const FormatTraits& format) { return format.unit_bytes < 1024 ? 8 : 4; }
+
+int64_t StreamSharedBytes(const LinearParams& params, const LinearPlan& plan);
+void LaunchStreamLinear(const LinearParams& params, const LinearPlan& plan, cudaStream_t stream);
+
+// Adds up float32 `sums` [slices, num_rows, row_stride], in order, and applies the epilogue.
+void LaunchFinish(const float* sums, int slices, int row_stride, const LinearEpilogue& epilogue, cudaStream_t stream);
+
+// `input` is [num_rows, 2 * width], gate first.
+void LaunchActivation(const void* input, FloatType type, int64_t num_rows, int width, const Activation& activation,
+                      void* output, cudaStream_t stream);
+
+}  // namespace paddle_moe
