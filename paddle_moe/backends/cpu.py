@@ -10,7 +10,7 @@ from types import ModuleType
 import paddle
 
 from paddle_moe.formats import Encoding, Experts
-from paddle_moe.reference import gemm, moe, sorted_rows
+from paddle_moe.reference import gemm, int8, moe, nvfp4
 from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.router import Router
@@ -105,5 +105,5 @@ quantized_experts = functools.partial(moe.quantized_experts, sums=_sums)
 masked_experts = functools.partial(moe.masked_experts, sums=_sums)
 linear = functools.partial(reference_linear, product=_linear_product)
 fp8_gemm = functools.partial(gemm.fp8_gemm, product=functools.partial(_exact_product, Encoding.FP8))
-fp4_group_mm = functools.partial(sorted_rows.fp4_group_mm, product=functools.partial(_exact_product, Encoding.NVFP4))
-int8_experts = functools.partial(sorted_rows.int8_experts, product=functools.partial(_exact_product, Encoding.INT8))
+fp4_group_mm = functools.partial(nvfp4.fp4_group_mm, product=functools.partial(_exact_product, Encoding.NVFP4))
+int8_experts = functools.partial(int8.int8_experts, product=functools.partial(_exact_product, Encoding.INT8))

@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle.base.framework import _global_flags
 from paddle.jit.marker import unified
 
+from paddle_moe import places
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.ops import attention_core as core
 from paddle_moe.reference.attention import TOP_LEFT
@@ -228,8 +229,8 @@ def flash_attn_with_kvcache(
         cache.table = cache_batch_idx.reshape([0, 1])
     if isinstance(cache_seqlens, int):
         check_int("cache_seqlens", cache_seqlens, 0, core.LONGEST)
-        where = ([batch], q.place) if isinstance(q, Tensor) else (paddle.shape(q)[:1], None)
-        cache_seqlens = paddle.full(where[0], cache_seqlens, "int32", device=where[1])
+        with places.as_default(places.place_of(q)):
+            cache_seqlens = paddle.full([batch] if batch >= 0 else paddle.shape(q)[:1], cache_seqlens, "int32")
     elif cache_seqlens is not None:
         core.check_indices("cache_seqlens", cache_seqlens, batch, q)
     scale, window = core.check_scale("softmax_scale", softmax_scale, head_dim), core.check_window(window_size, causal)

@@ -13,8 +13,10 @@ from paddle_moe.ops.int8_layouts import LAYOUTS, plain_int8_weight
 from paddle_moe.ops.nvfp4 import check_pairs
 from paddle_moe.ops.placement import beside_first_tensor
 from paddle_moe.ops.routing import moe_topk_select, noaux_tc
-from paddle_moe.reference import sorted_rows as reference
+from paddle_moe.reference import int8 as reference
+from paddle_moe.reference.gemm import groups_of_rows
 from paddle_moe.reference.moe import LoadedExperts
+from paddle_moe.reference.nvfp4 import gather_rows
 from paddle_moe.tensors import indices_along, length_of
 
 _BF16, _FLOAT32, _INT8, _INT32 = (paddle.bfloat16,), (paddle.float32,), (paddle.int8,), (paddle.int32,)
@@ -87,7 +89,7 @@ def moe_expert_dispatch(
         "sort_slots", reference.sort_slots, ids, experts, slot_experts
     )
     return [
-        dispatch.run("gather_rows", reference.gather_rows, rows, row_tokens),
+        dispatch.run("gather_rows", gather_rows, rows, row_tokens),
         ends,
         pair_rows,
         weights,
@@ -196,7 +198,7 @@ def _on_the_layers_kernels(
         return paddle.empty(rows.shape, rows.dtype)
     ends = ends.astype("int64")
     if rows.ndim == 3:
-        ids = paddle.where(indices_along(rows, 1) < ends.unsqueeze(1), indices_along(ends, 0).unsqueeze(1), -1)
+        ids = groups_of_rows(rows, ends)
     else:
         ids = paddle.searchsorted(ends, indices_along(rows, 0), right=True)
     check_pairs("permute_input's rows", ids := ids.reshape([-1, 1]))

@@ -1,5 +1,8 @@
 """The layouts in which `paddle.nn.quant.weight_quantize` leaves int8 weights."""
 
+from typing import Any
+
+import numpy as np
 import paddle
 
 from paddle_moe.checks import check_choice, check_int, check_tensor
@@ -26,17 +29,22 @@ def plain_int8_weight(weight: paddle.Tensor, layout: str) -> paddle.Tensor:
 
 @beside_first_tensor
 def _rearrange(weight: paddle.Tensor, layout: str) -> paddle.Tensor:
-    rows, depth = weight.shape[-2:]
+    if isinstance(weight, paddle.Tensor) and weight.place.is_cpu_place():  # There NumPy moves bytes far faster.
+        return paddle.to_tensor(_plain(weight.numpy(), layout, np.int8(-128)))
+    plain = _plain(weight, layout, paddle.full([1], -128, "int8"))
+    return plain.contiguous() if isinstance(plain, paddle.Tensor) else plain
 
-    def swapped(values: paddle.Tensor, first: int, second: int, run: int = 1) -> paddle.Tensor:
+
+def _plain(stored: Any, layout: str, top_bit: Any) -> Any:
+    """For a Paddle tensor or a NumPy array."""
+    rows, depth = stored.shape[-2:]
+
+    def swapped(values: Any, first: int, second: int, run: int = 1) -> Any:
         return values.reshape([-1, first, second, run]).transpose([0, 2, 1, 3])
 
-    values = weight
-    if layout != "metax":  # They are stored unsigned, plus 128.
-        values = paddle.bitwise_xor(values, paddle.full([1], -128, "int8"))
+    values = stored if layout == "metax" else stored ^ top_bit  # The others are stored unsigned, plus 128.
     if layout == "sm80":  # Two rows take turns every 64 values, and within 16 the pairs of each half do.
         values = swapped(swapped(values, 8, 2), depth // 64, 2, 64)
     else:
         values = swapped(swapped(values, 2, 2) if layout == "sm70" else values, depth, rows)
-    plain = values.reshape(weight.shape)
-    return plain.contiguous() if isinstance(plain, paddle.Tensor) else plain
+    return values.reshape(stored.shape)

@@ -28,8 +28,9 @@ from paddle_moe.checks import (
 from paddle_moe.config import MAX_WIDTH
 from paddle_moe.formats.nvfp4 import BLOCK
 from paddle_moe.ops.placement import beside_first_tensor
-from paddle_moe.reference import sorted_rows as reference
-from paddle_moe.reference.sorted_rows import SWIZZLE_ROWS
+from paddle_moe.reference import nvfp4 as reference
+from paddle_moe.reference.int8 import reduce_rows
+from paddle_moe.reference.nvfp4 import SWIZZLE_ROWS
 
 _FLOAT32, _INT32, _CODES, _SCALES = (paddle.float32,), (paddle.int32,), (paddle.uint8,), (FP8, paddle.uint8)
 
@@ -286,4 +287,4 @@ def cutlass_moe_fp4(
 
     both = product(_quantize(a, a1_gscale, offsets, scale_offsets, row_tokens, False), w1_fp4, w1_blockscale, w1_alphas)
     down = product(_quantize(both, a2_gscale, offsets, scale_offsets, None, True), w2_fp4, w2_blockscale, w2_alphas)
-    return dispatch.run("reduce_rows", reference.reduce_rows, down, weights, pair_rows, None, None, False, 1.0)
+    return dispatch.run("reduce_rows", reduce_rows, down, weights, pair_rows, None, None, False, 1.0)

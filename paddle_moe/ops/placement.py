@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import paddle
-from paddle.base.framework import _dygraph_place_guard
+
+from paddle_moe import places
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,7 +18,7 @@ def beside_first_tensor(function: _Function) -> _Function:
     def call(first: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(first, paddle.Tensor):
             return function(first, *args, **options)
-        with _dygraph_place_guard(first.place):
+        with places.as_default(first.place):
             return function(first, *args, **options)
 
     return cast(_Function, call)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import paddle
 from paddle.jit.marker import unified
 
-from paddle_moe import dispatch
+from paddle_moe import dispatch, places
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.reference import sampling as reference
 
@@ -39,7 +39,8 @@ def _limit(name: str, limit: paddle.Tensor | float, rows: paddle.Tensor) -> padd
     dtype = paddle.int64 if name == "top_k" else paddle.float32
     if isinstance(limit, int) or (isinstance(limit, float) and dtype == paddle.float32):
         if isinstance(rows, paddle.Tensor):
-            return paddle.full([rows.shape[0]], limit, dtype, device=rows.place)
+            with places.as_default(rows.place):
+                return paddle.full([rows.shape[0]], limit, dtype)
         return paddle.full([paddle.shape(rows)[0]], limit, dtype)
     _check_per_row(name, limit, dtype, rows)
     return limit

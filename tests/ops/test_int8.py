@@ -209,6 +209,11 @@ def test_paddle_s_layouts_convert(layout, options):
     codes[:, 5] = 127  # Every scale is then 1.
     packed, _ = paddle.nn.quant.weight_quantize(to_paddle(codes.T.astype(np.float16, order="C")), **options)
     assert_same_bits(ops.plain_int8_weight(packed, layout), codes)
+
+    def with_paddle_s_ops(weight):  # as on a GPU
+        return ops.plain_int8_weight(weight, layout)
+
+    assert_same_bits(paddle.jit.to_static(with_paddle_s_ops, full_graph=True, backend=None)(packed), codes)
     assert_same_bits(ops.plain_int8_weight(to_paddle(codes.T.reshape(64, 192)), "metax"), codes)
 
 
