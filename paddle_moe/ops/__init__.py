@@ -8,6 +8,7 @@ from paddle_moe.ops.attention import (
     flash_attn_with_kvcache,
 )
 from paddle_moe.ops.decoder import embedding, rms_norm, swiglu
+from paddle_moe.ops.experts import fp8_experts, fp8_masked_experts
 from paddle_moe.ops.int8 import fused_expert_moe, moe_expert_dispatch, moe_expert_ffn, moe_expert_reduce
 from paddle_moe.ops.int8_layouts import plain_int8_weight
 from paddle_moe.ops.logits import apply_penalties, token_logprobs
@@ -19,7 +20,13 @@ from paddle_moe.ops.nvfp4 import (
     scaled_fp4_quant,
     shuffle_rows,
 )
-from paddle_moe.ops.permute import count_tokens_per_expert_func, ep_moe_expert_combine, ep_moe_expert_dispatch_fp8
+from paddle_moe.ops.permute import (
+    count_tokens_per_expert_func,
+    depermute_prefill_combine,
+    ep_moe_expert_combine,
+    ep_moe_expert_dispatch_fp8,
+    prefill_permute_to_masked_gemm,
+)
 from paddle_moe.ops.quant import (
     fused_mask_swiglu_fp8_quant,
     fused_swiglu_fp8_quant,
@@ -43,6 +50,7 @@ __all__ = [
     "count_tokens_per_expert_func",
     "cutlass_fp4_group_mm",
     "cutlass_moe_fp4",
+    "depermute_prefill_combine",
     "embedding",
     "ep_moe_expert_combine",
     "ep_moe_expert_dispatch_fp8",
@@ -50,6 +58,8 @@ __all__ = [
     "flash_attn_unpadded",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fp8_experts",
+    "fp8_masked_experts",
     "fused_expert_moe",
     "fused_mask_swiglu_fp8_quant",
     "fused_swiglu_fp8_quant",
@@ -65,6 +75,7 @@ __all__ = [
     "per_token_quant",
     "per_token_quant_padding",
     "plain_int8_weight",
+    "prefill_permute_to_masked_gemm",
     "prepare_moe_input",
     "rejection_top_p_sampling",
     "rms_norm",

@@ -5,10 +5,11 @@ import math
 import paddle
 from paddle.jit.marker import unified
 
-from paddle_moe import dispatch
+from paddle_moe import dispatch, places
 from paddle_moe.checks import (
     FP8,
     HALF_TYPES,
+    INDEX_TYPES,
     MAX_EXPERTS,
     MAX_TOP_K,
     SCALE_TYPES,
@@ -17,8 +18,11 @@ from paddle_moe.checks import (
     check_tensor,
     memoized,
 )
+from paddle_moe.config import MAX_WIDTH
 from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.ops.nvfp4 import check_pairs
 from paddle_moe.reference import permute as reference
+from paddle_moe.reference.int8 import reduce_rows
 
 _FLOAT32 = (paddle.float32,)
 _INT32 = (paddle.int32,)
@@ -145,3 +149,84 @@ def ep_moe_expert_combine(
     check_choice("norm_topk_prob", norm_topk_prob, (False,))
     check_choice("routed_scaling_factor", routed_scaling_factor, (1.0,))
     return dispatch.run("combine", reference.combine, ffn_out, expert_scales_float, rows_by_expert, down_proj_bias)
+
+
+def prefill_permute_to_masked_gemm(
+    x: paddle.Tensor, scale: paddle.Tensor, topk_ids: paddle.Tensor, num_local_experts: int, max_token_num: int
+) -> list[paddle.Tensor]:
+    """Copy each row of FP8, bf16 or fp16 `x` [T, H], and of `scale` [T, C], to each of its experts, in token order.
+
+    With G for `num_local_experts` and S for `max_token_num`, it returns
+
+    0. the rows [G, S, H], undefined from an expert's count on;
+    1. their scales [G, S, C], column-major within an expert;
+    2. each choice's row among all G * S, int32 [T, K]: -1 if its id names no expert, or the expert is full;
+    3. the counts, int32 [G, 1].
+    """
+    return _permute_to_masked(x, scale, topk_ids, num_local_experts, max_token_num)
+
+
+@dispatch.untraced
+def _permute_to_masked(
+    x: paddle.Tensor, scale: paddle.Tensor, ids: paddle.Tensor, experts: int, capacity: int
+) -> list[paddle.Tensor]:
+    tokens, hidden = check_tensor("x", x, (FP8, *HALF_TYPES), ("tokens", "hidden"))
+    check_int("x's width", hidden, BLOCK, multiple_of=BLOCK)
+    check_tensor("scale", scale, SCALE_TYPES, (tokens, "columns"), x)
+    _, top_k = check_pairs("topk_ids", ids, x)
+    check_tensor("topk_ids", ids, INDEX_TYPES, (tokens, top_k))
+    check_int("num_local_experts", experts, 1, MAX_EXPERTS)
+    check_int("max_token_num", capacity, 1, _MAX_ROWS // experts)
+    if not isinstance(x, paddle.Tensor):
+        raise ValueError("The masked layout cannot be traced into a static graph: use to_static(full_graph=False).")
+    with places.as_default(x.place):
+        return dispatch.without_backward(_to_equal_segments, x, scale, ids, experts, capacity)
+
+
+def _to_equal_segments(
+    x: paddle.Tensor, scale: paddle.Tensor, ids: paddle.Tensor, experts: int, capacity: int
+) -> list[paddle.Tensor]:
+    """The masked layout is the dispatch's, with every segment padded to the same length."""
+    (tokens, hidden), columns = x.shape, scale.shape[1]
+    if tokens == 0:
+        scales = paddle.zeros([experts, columns, capacity], scale.dtype).mT
+        no_rows, no_counts = paddle.empty(ids.shape, "int32"), paddle.zeros([experts, 1], "int32")
+        return [paddle.empty([experts, capacity, hidden], x.dtype), scales, no_rows, no_counts]
+    ids, lengths = ids.astype("int64"), paddle.full([experts], capacity, "int32")
+    unused = paddle.zeros(ids.shape, "float32")  # the weights, and the scales of rows that have none
+    # A view of another width starts at the wrong byte of a slice, so it is taken of a copy.
+    as_bytes = x if x.dtype == FP8 else x.contiguous().clone().view(FP8)
+    arguments = as_bytes, scale if columns else unused, ids, unused, lengths, lengths, experts * capacity
+    rows, scales, rows_by_expert, *_ = dispatch.run("dispatch_fp8", reference.dispatch_fp8, *arguments)
+    if columns:
+        scales = scales.T.reshape([columns, experts, capacity]).transpose([1, 0, 2]).contiguous().mT
+    else:
+        scales = paddle.empty([experts, capacity, 0], scale.dtype)
+    named = (ids >= 0) & (ids < experts)
+    pair_rows = rows_by_expert.T.take_along_axis(ids * named.astype("int64"), axis=1, broadcast=False)
+    return [
+        (rows if x.dtype == FP8 else rows.view(x.dtype)).reshape([experts, capacity, hidden]),
+        scales,
+        paddle.where(named, pair_rows, paddle.full_like(pair_rows, -1)),
+        (rows_by_expert >= 0).astype("int32").sum(axis=1, dtype="int32", keepdim=True),
+    ]
+
+
+@unified
+def depermute_prefill_combine(
+    x: paddle.Tensor, indice_map: paddle.Tensor, topk_weights: paddle.Tensor, num_worst_tokens: int
+) -> paddle.Tensor:
+    """Sum each token's weighted rows of bf16 or fp16 `x` [G, S, H] in float32, and return [T, H].
+
+    `indice_map` is output 2 of `prefill_permute_to_masked_gemm`, `topk_weights` is float32 [T, K], and
+    `num_worst_tokens` is T. A token without a row gets zeros.
+    """
+    _, _, hidden = check_tensor("x", x, HALF_TYPES, ("experts", "capacity", "hidden"))
+    check_int("x's width", hidden, 8, MAX_WIDTH, 8)
+    check_int("num_worst_tokens", num_worst_tokens, 0)
+    _, top_k = check_pairs("indice_map", indice_map, x)
+    check_tensor("indice_map", indice_map, _INT32, (num_worst_tokens, top_k))
+    check_tensor("topk_weights", topk_weights, _FLOAT32, (num_worst_tokens, top_k), x)
+    with places.as_default(places.place_of(x)):
+        rows, pair_rows = x.flatten(0, 1), indice_map.flatten()
+    return dispatch.run("reduce_rows", reduce_rows, rows, topk_weights, pair_rows, None, None, False, 1.0)

@@ -315,3 +315,35 @@ def test_a_number_of_rows_that_would_not_be_used_is_refused():
     inputs = [to_paddle(x) for x in dispatch_inputs(np.int64([[0, 1]]), 2)]
     with pytest.raises(ValueError, match="Without use_in_ep, token_nums_this_rank_padded must be -1 or 0 or 256"):
         ops.ep_moe_expert_dispatch_fp8(*inputs, False, 512)
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [(ml_dtypes.float8_e4m3fn, 2), (ml_dtypes.bfloat16, 0)])
+@pytest.mark.parametrize("capacity", [37, 256])
+def test_into_the_masked_layout(device, dtype, columns, capacity):
+    """With 37 rows every expert overflows. Tokens without a local expert come early, and one names an expert twice."""
+    rng = np.random.default_rng(0)
+    x, scale = rng.standard_normal((200, 256)).astype(dtype), rng.random((200, columns), np.float32)
+    ids = np.argsort(rng.random((200, 6)))[:, :2] - 1
+    ids[0], ids[1] = -1, 2
+    outputs = ops.prefill_permute_to_masked_gemm(*(to_paddle(each, device) for each in (x, scale, ids)), 3, capacity)
+    rows, scales, pair_rows, counts = map(to_numpy, outputs)
+    expected_rows = np.full(ids.shape, -1, np.int32)
+    for expert in range(3):
+        tokens = np.flatnonzero((ids == expert).any(axis=1))[:capacity]
+        assert counts[expert].tolist() == [len(tokens)]
+        assert_same_bits(rows[expert, : len(tokens)], x[tokens])
+        assert_same_bits(scales[expert, : len(tokens)], scale[tokens])
+        for row, token in enumerate(tokens):
+            expected_rows[token, ids[token] == expert] = expert * capacity + row
+    assert_same_bits(pair_rows, expected_rows)
+    assert not columns or outputs[1].strides == [columns * capacity, 1, capacity]
+
+
+def test_out_of_the_masked_layout(device):
+    rng = np.random.default_rng(0)
+    rows, weights = rng.standard_normal((3, 10, 136)).astype(ml_dtypes.bfloat16), rng.random((20, 4), np.float32)
+    pair_rows = rng.integers(-10, 25, (20, 4), np.int32).clip(-1)
+    pair_rows[3], rows[2, 5:] = -1, np.nan
+    terms = np.where(pair_rows[..., None] >= 0, rows.reshape(30, 136)[pair_rows].astype(np.float64), 0)
+    actual = ops.depermute_prefill_combine(*(to_paddle(each, device) for each in (rows, pair_rows, weights)), 20)
+    np.testing.assert_allclose(to_numpy(actual).astype(np.float64), (terms * weights[..., None]).sum(1), 2**-8, 1e-6)

@@ -84,6 +84,34 @@ def _masked_gemm(tokens: int) -> Work:
     return work(deep_gemm.m_grouped_fp8_gemm_nt_masked, rows, weights, out, counts, 16, flops=2 * out.size * HIDDEN)
 
 
+def _engine_weights() -> list[paddle.Tensor]:
+    return [*_fp8_weights(EXPERTS, 2 * WIDTH, HIDDEN), *_fp8_weights(EXPERTS, HIDDEN, WIDTH)]
+
+
+def _fp8_experts(tokens: int) -> Work:
+    (ids, shares), weights = choices(tokens), _engine_weights()
+    arguments, flops = (normal(tokens, HIDDEN), ids, shares, *weights), tokens * TOP_K * EXPERT_FLOPS
+    return work(ops.fp8_experts, *arguments, flops=flops, extra_bytes=_untouched(weights, ids))
+
+
+def _fp8_masked_experts(tokens: int) -> Work:
+    groups, counts = _masked(tokens, HIDDEN)
+    rows, flops = ops.masked_per_token_quant(groups, counts, 128), groups.size // HIDDEN * EXPERT_FLOPS
+    return work(ops.fp8_masked_experts, rows, counts, *_engine_weights(), flops=flops)
+
+
+def _masked_arguments(tokens: int) -> list[Any]:
+    """With room for the fullest expert, and no more."""
+    codes, scales, ids, _, counts, *_ = _dispatch_arguments(tokens)
+    return [codes, scales, ids, EXPERTS, counts.max().item()]
+
+
+def _from_masked(tokens: int) -> Work:
+    rows, _, pair_rows, _ = ops.prefill_permute_to_masked_gemm(*_masked_arguments(tokens))
+    arguments = normal(*rows.shape), pair_rows, choices(tokens)[1], tokens
+    return work(ops.depermute_prefill_combine, *arguments, extra_bytes=2 * (tokens * TOP_K * HIDDEN - rows.size))
+
+
 def _sort(ids: paddle.Tensor) -> list[Any]:
     return [ids, *[None] * 5, EXPERTS, WIDTH, HIDDEN]
 
@@ -183,6 +211,10 @@ OPS: dict[str, Callable[[int], Work]] = {
     ),
     "ep_moe_expert_dispatch_fp8": lambda n: work(ops.ep_moe_expert_dispatch_fp8, *_dispatch_arguments(n)),
     "ep_moe_expert_combine": _combine,
+    "prefill_permute_to_masked_gemm": lambda n: work(ops.prefill_permute_to_masked_gemm, *_masked_arguments(n)),
+    "depermute_prefill_combine": _from_masked,
+    "fp8_experts": _fp8_experts,
+    "fp8_masked_experts": _fp8_masked_experts,
     "deep_gemm.fp8_gemm_nt": _dense,
     "deep_gemm.m_grouped_fp8_gemm_nt_contiguous": _contiguous,
     "deep_gemm.m_grouped_fp8_gemm_nt_masked": _masked_gemm,

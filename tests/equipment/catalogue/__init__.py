@@ -6,6 +6,7 @@ from tests.equipment.catalogue import (  # noqa: F401
     attention,
     decoder,
     deep_gemm,
+    experts,
     int8,
     layers,
     logits,

@@ -10,10 +10,12 @@ from tests.equipment.catalogue.calls import (
     THOUSANDS,
     Call,
     entry,
+    live_rows,
     op,
     round_up,
 )
 from tests.equipment.catalogue.quant import BLOCKS, fp8_rows
+from tests.equipment.tolerances import HALF
 
 
 def _routed_ids(dice):
@@ -65,3 +67,26 @@ def _combine(dice):
         "down_proj_bias": dice.normal(experts, hidden, dtype=dtype) if dice.flag("bias") else None,
     }
     return Call(op(ops.ep_moe_expert_combine), tensors)
+
+
+@entry("prefill_permute_to_masked_gemm", only_kernels=False)
+def _to_masked(dice):
+    experts, capacity = dice.pick("experts", FEW, SOME), dice.pick("capacity", FEW, SOME, 128)
+    ids = dice.ids(dice.tokens(), dice.top_k(experts), experts, dice.index_type())
+    codes, scales = fp8_rows(dice, len(ids), dice.pick("hidden", *BLOCKS), packed=dice.flag("ue8m0"))
+    rows = codes.astype(dice.half_type()) if dice.flag("as_half") else codes
+    live = live_rows(np.bincount(ids[ids >= 0], minlength=experts), capacity)
+    bind = op(ops.prefill_permute_to_masked_gemm, num_local_experts=experts, max_token_num=capacity)
+    return Call(bind, {"x": rows, "scale": scales, "topk_ids": ids}, defined={0: live, 1: live})
+
+
+@entry("depermute_prefill_combine")
+def _from_masked(dice):
+    tokens, experts, capacity = dice.tokens(), dice.pick("experts", FEW, SOME), dice.pick("capacity", FEW, SOME)
+    shape = tokens, dice.top_k(experts)
+    tensors = {
+        "x": dice.normal(experts, capacity, dice.pick("hidden", 8, 200, 1032), dtype=dice.half_type()),
+        "indice_map": dice.values.integers(-1, experts * capacity, shape, np.int32),
+        "topk_weights": dice.positive(*shape),
+    }
+    return Call(op(ops.depermute_prefill_combine, num_worst_tokens=tokens), tensors, {0: HALF})
