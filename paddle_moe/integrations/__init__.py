@@ -1,0 +1,1 @@
+"""Adapters for other programs. Nothing here is imported until one of them asks for it."""
