@@ -13,10 +13,14 @@ from paddle_moe.layers.linear import FP8Linear, Linear
 from paddle_moe.layers.mlp import MLP
 from paddle_moe.layers.paged_attention import PagedAttention
 from paddle_moe.layers.rms_norm import RMSNorm
+from paddle_moe.models.causal_lm import CausalLM
+from paddle_moe.models.job import Completion
 from paddle_moe.version import VERSION as __version__
 
 __all__ = [
     "MLP",
+    "CausalLM",
+    "Completion",
     "Embedding",
     "FP8Linear",
     "FusedMoE",

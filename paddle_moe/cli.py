@@ -5,9 +5,9 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from paddle_moe.commands import bench, build, demo, info, quantize
+from paddle_moe.commands import bench, build, demo, generate, info, quantize
 
-COMMANDS = {"info": info, "build": build, "demo": demo, "bench": bench, "quantize": quantize}
+COMMANDS = {"info": info, "build": build, "demo": demo, "generate": generate, "bench": bench, "quantize": quantize}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -67,6 +67,58 @@ PyObject* Experts(PyObject*, PyObject* arguments) {
   return RunWithoutGil(ChooseKernels(most_lanes).experts, p);
 }
 
+PyObject* Prologue(PyObject*, PyObject* arguments) {
+  PrologueParams p;
+  int most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&LLO&fO&i", ReadAddress, &p.rows, &p.num_rows, &p.width, ReadAddress,
+                        &p.norm_weight, &p.eps, ReadAddress, &p.out, &most_lanes)) {
+    return nullptr;
+  }
+  return RunWithoutGil(ChooseKernels(most_lanes).prologue, p);
+}
+
+PyObject* Epilogue(PyObject*, PyObject* arguments) {
+  EpilogueParams p;
+  int most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&LLO&O&fO&i", ReadAddress, &p.values, &p.num_rows, &p.width, ReadAddress, &p.bias,
+                        ReadAddress, &p.residual, &p.scale, ReadAddress, &p.out, &most_lanes)) {
+    return nullptr;
+  }
+  return RunWithoutGil(ChooseKernels(most_lanes).epilogue, p);
+}
+
+PyObject* Choose(PyObject*, PyObject* arguments) {
+  ChoiceParams p;
+  int most_lanes;
+  if (!PyArg_ParseTuple(arguments, "O&O&LiippiifO&O&i", ReadAddress, &p.logits, ReadAddress, &p.bias, &p.num_tokens,
+                        &p.num_experts, &p.top_k, &p.sigmoid, &p.renormalize, &p.num_groups, &p.top_groups, &p.factor,
+                        ReadAddress, &p.ids, ReadAddress, &p.weights, &most_lanes)) {
+    return nullptr;
+  }
+  return RunWithoutGil(ChooseKernels(most_lanes).choose, p);
+}
+
+int ReadCache(PyObject* fields, void* cache) {
+  CacheView& c = *static_cast<CacheView*>(cache);
+  return PyArg_ParseTuple(fields, "O&LLL", ReadAddress, &c.data, &c.block_stride, &c.row_stride, &c.head_stride);
+}
+
+// Its fields come in five tuples: the tokens, the caches, the slots, RoPE and the norms.
+PyObject* Attention(PyObject*, PyObject* arguments) {
+  AttentionParams p;
+  int most_lanes;
+  if (!PyArg_ParseTuple(arguments, "(O&LLLL)(O&O&LL)(O&O&O&LLL)(O&LLip)(O&O&f)fLO&ii", ReadAddress, &p.qkv,
+                        &p.num_tokens, &p.num_heads, &p.num_kv_heads, &p.head_dim, ReadCache, &p.k, ReadCache, &p.v,
+                        &p.num_blocks, &p.block_size, ReadAddress, &p.table, ReadAddress, &p.query_offsets, ReadAddress,
+                        &p.cached, &p.num_slots, &p.table_width, &p.max_queries, ReadAddress, &p.rotary,
+                        &p.num_positions, &p.rotary_width, &p.rotary_dim, &p.neox, ReadAddress, &p.q_norm_weight,
+                        ReadAddress, &p.k_norm_weight, &p.norm_eps, &p.scale, &p.window, ReadAddress, &p.out,
+                        &p.threads, &most_lanes)) {
+    return nullptr;
+  }
+  return RunWithoutGil(ChooseKernels(most_lanes).attention, p);
+}
+
 PyObject* Instructions(PyObject*, PyObject* arguments) {
   int most_lanes;
   return PyArg_ParseTuple(arguments, "i", &most_lanes) ? PyUnicode_FromString(ChooseKernels(most_lanes).name) : nullptr;
@@ -74,6 +126,10 @@ PyObject* Instructions(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {{"linear", Linear, METH_VARARGS, nullptr},
                          {"experts", Experts, METH_VARARGS, nullptr},
+                         {"prologue", Prologue, METH_VARARGS, nullptr},
+                         {"epilogue", Epilogue, METH_VARARGS, nullptr},
+                         {"choose", Choose, METH_VARARGS, nullptr},
+                         {"attention", Attention, METH_VARARGS, nullptr},
                          {"instructions", Instructions, METH_VARARGS, nullptr},
                          {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods};

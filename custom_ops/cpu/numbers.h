@@ -24,6 +24,10 @@ inline Words LoadWidened(const uint8_t* from) {
   return wide;
 }
 
+inline Floats LoadBf16(const void* from) {
+  return Floats(LoadWidened<uint16_t>(static_cast<const uint8_t*>(from)) << 16);
+}
+
 inline Floats Splat(float value) { return value - Floats{}; }
 inline Floats Abs(Floats values) { return Floats(Words(values) & ~kSignBit); }
 inline Floats WithSign(Floats magnitudes, Words signs) { return Floats(Words(magnitudes) | (signs & kSignBit)); }

@@ -38,7 +38,7 @@ inline void DecodeRow(const Matrices& weights, int64_t matrix, int64_t row, int6
   };
   switch (weights.encoding) {
     case Encoding::kBf16:
-      return fill(16, [&](const uint8_t* codes, unsigned) { return Floats(LoadWidened<uint16_t>(codes) << 16); });
+      return fill(16, [&](const uint8_t* codes, unsigned) { return LoadBf16(codes); });
     case Encoding::kInt8:
       return fill(8, [scale = scales[flat_row]](const uint8_t* codes, unsigned) {
         return __builtin_convertvector(LoadWidened<int8_t>(codes), Floats) * scale;
@@ -129,10 +129,42 @@ class Rows {
   std::unique_ptr<Line[]> lines_;
 };
 
+// One row is bound by memory, and a core reads fastest from several places at once. So a tile takes its columns far
+// apart, and uses them as they arrive. The sums have the order of MultiplyTile's.
+inline void StreamBf16(const float* row, const Matrices& weights, int64_t matrix, float* out, int threads) {
+  constexpr int kStreams = 2 * kTileColumns, kAhead = 512;
+  const int64_t apart = (weights.rows + kStreams - 1) / kStreams;
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (int64_t first = 0; first < apart; ++first) {
+    int64_t columns[kStreams];
+    const uint8_t* codes[kStreams];
+    for (int at = 0; at < kStreams; ++at) {
+      columns[at] = first + at * apart;
+      codes[at] = weights.codes + 2 * (matrix * weights.rows + std::min(columns[at], weights.rows - 1)) * weights.depth;
+    }
+    Quad totals[2]{};
+    for (int64_t start = 0; start < weights.depth; start += kPanelDepth) {
+      Floats sums[kStreams]{};
+      for (int64_t step = start; step < std::min(start + kPanelDepth, weights.depth); step += kLanes) {
+#pragma GCC unroll 8
+        for (int at = 0; at < kStreams; ++at) {
+          __builtin_prefetch(codes[at] + 2 * step + kAhead);
+          sums[at] += Load(row + step) * LoadBf16(codes[at] + 2 * step);
+        }
+      }
+      totals[0] += SumLanes(sums[0], sums[1], sums[2], sums[3]);
+      totals[1] += SumLanes(sums[4], sums[5], sums[6], sums[7]);
+    }
+    for (int at = 0; at < kStreams && columns[at] < weights.rows; ++at) out[columns[at]] = totals[at / 4][at % 4];
+  }
+}
+
 // out[i] = rows[i] times the transposed matrix. It writes whole tiles of columns, for which `Rows` has room.
 inline void Multiply(const std::vector<const float*>& rows, const Matrices& weights, int64_t matrix, const Rows& out,
                      int threads) {
   const int64_t num_rows = rows.size();
+  if (num_rows == 1 && weights.encoding == Encoding::kBf16)
+    return StreamBf16(rows[0], weights, matrix, out[0], threads);
   // With one tile of rows nothing is read twice, so the panel may as well stay in L1.
   const int panel_columns = num_rows <= kTileRows ? kTileColumns : kPanelColumns;
 #pragma omp parallel for schedule(static) num_threads(threads)

@@ -3,14 +3,17 @@
 import functools
 import importlib
 import importlib.util
+import math
 import os
 from collections.abc import Sequence
 from types import ModuleType
 
 import paddle
 
+from paddle_moe.config import MoEConfig
 from paddle_moe.formats import Encoding, Experts
-from paddle_moe.reference import gemm, int8, moe, nvfp4
+from paddle_moe.reference import decoder, gemm, int8, moe, nvfp4
+from paddle_moe.reference.decoder import Fusion
 from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.router import Router
@@ -18,6 +21,7 @@ from paddle_moe.router import Router
 MOST_LANES = 16  # floats in a vector; the kernels take the widest that the CPU has up to this
 NOT_BUILT = "The CPU kernels are not built. Install g++ and Python's headers, then install paddle_moe again."
 _MODULE = "paddle_moe._cpu"
+_PLACE = paddle.CPUPlace()
 
 
 @functools.cache
@@ -26,16 +30,25 @@ def is_built() -> bool:
 
 
 @functools.cache
-def _kernels() -> ModuleType:
+def kernels() -> ModuleType:
     return importlib.import_module(_MODULE)
 
 
 def instructions() -> str:
-    return _kernels().instructions(MOST_LANES)
+    return kernels().instructions(MOST_LANES)
 
 
-def _threads() -> int:
+def threads() -> int:
     return max(int(os.environ.get("OMP_NUM_THREADS", "1")), 1)  # Paddle's own default is 1 too.
+
+
+def empty(shape: list[int], dtype: paddle.dtype) -> paddle.Tensor:
+    """Without the argument handling of `paddle.empty`, which takes most of its time."""
+    return paddle._C_ops.empty(shape, dtype, _PLACE)
+
+
+def address(tensor: paddle.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() or 0
 
 
 def _matrices(encoding: Encoding, rows: int, depth: int, tensors: Sequence[paddle.Tensor]) -> tuple[int, ...]:
@@ -48,10 +61,10 @@ def _multiply(
     """Float32 rows, rounded as the format's products see them unless `exact`, times one transposed matrix."""
     rows, tensors = rows.contiguous(), [tensor.contiguous() for tensor in tensors]
     (count, depth), columns = rows.shape, columns or len(tensors[0])
-    out = paddle.empty([count, columns], "float32")
+    out = empty([count, columns], paddle.float32)
     if count:
         matrix = _matrices(encoding, columns, depth, tensors)
-        _kernels().linear(rows.data_ptr(), count, matrix, exact, out.data_ptr(), _threads(), MOST_LANES)
+        kernels().linear(rows.data_ptr(), count, matrix, exact, out.data_ptr(), threads(), MOST_LANES)
     return out
 
 
@@ -60,6 +73,36 @@ def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
     logits = _multiply(tokens, Encoding.BF16, [router.terms], exact=True, columns=terms * len(router.bias))
     first, *smaller = paddle.split(logits, terms, axis=1) if terms > 1 else [logits]
     return first + sum(smaller[1:], smaller[0]) if smaller else first
+
+
+def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
+    logits, bias = _logits(tokens, router), router.bias.contiguous()
+    chosen = [empty([len(tokens), config.top_k], dtype) for dtype in (paddle.int64, paddle.float32)]
+    kernels().choose(
+        *(address(logits), address(bias), len(tokens), config.num_experts, config.top_k, config.scoring == "sigmoid"),
+        *(config.renormalize, config.num_groups, config.top_groups, config.routed_scaling_factor),
+        *(*map(address, chosen), MOST_LANES),
+    )
+    return chosen
+
+
+def _prologue(x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
+    if x.dtype != paddle.bfloat16:
+        return decoder.prologue(x, fusion)
+    x, width = x.contiguous(), x.shape[-1]
+    rows = empty([math.prod(x.shape[:-1]), width], paddle.float32)
+    kernels().prologue(address(x), len(rows), width, address(fusion.norm_weight), fusion.eps, address(rows), MOST_LANES)
+    return rows
+
+
+def _epilogue(rows: paddle.Tensor, bias: paddle.Tensor | None, x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
+    residual = None if fusion.residual is None else fusion.residual.contiguous()
+    if x.dtype != paddle.bfloat16 or fusion.float32_out:
+        return decoder.epilogue(rows, bias, x, fusion)
+    out = empty([*x.shape[:-1], rows.shape[1]], x.dtype)
+    arguments = address(bias), address(residual), fusion.scale, address(out)
+    kernels().epilogue(address(rows), *rows.shape, *arguments, MOST_LANES)
+    return out
 
 
 def _sums(
@@ -76,12 +119,12 @@ def _sums(
         return total
     kind, scales, hidden = loaded.weight_format, loaded.activation_scales, loaded.config.hidden_size
     count, both_widths, _ = experts.gate_up["weight"].shape
-    _kernels().experts(
+    kernels().experts(
         *(tokens.data_ptr(), ids.data_ptr(), weights.data_ptr(), len(tokens), ids.shape[-1], count),
         _matrices(kind.encoding, both_widths // 2, hidden, kind.ordered(experts.gate_up)),
         _matrices(kind.encoding, hidden, both_widths // 2, kind.ordered(experts.down)),
-        0 if scales is None else scales.data_ptr(),
-        *(rounded, *loaded.config.activation, total.data_ptr(), _threads(), MOST_LANES),
+        address(scales),
+        *(rounded, *loaded.config.activation, total.data_ptr(), threads(), MOST_LANES),
     )
     return total
 
@@ -97,13 +140,13 @@ def _exact_product(
     return _multiply(rows, encoding, [codes, scales, paddle.ones([1], "float32")], exact=True)
 
 
-# Each is its reference, with the products on the kernels.
-route = functools.partial(moe.route, logits=_logits)
+# Each is its reference, with the products and the steps around them on the kernels.
+route = functools.partial(moe.route, choose=_choose)
 experts = functools.partial(moe.experts, sums=_sums)
-forward = functools.partial(moe.forward, logits=_logits, sums=_sums)
+forward = functools.partial(moe.forward, choose=_choose, sums=_sums, prologue=_prologue, epilogue=_epilogue)
 quantized_experts = functools.partial(moe.quantized_experts, sums=_sums)
 masked_experts = functools.partial(moe.masked_experts, sums=_sums)
-linear = functools.partial(reference_linear, product=_linear_product)
+linear = functools.partial(reference_linear, product=_linear_product, prologue=_prologue, epilogue=_epilogue)
 fp8_gemm = functools.partial(gemm.fp8_gemm, product=functools.partial(_exact_product, Encoding.FP8))
 fp4_group_mm = functools.partial(nvfp4.fp4_group_mm, product=functools.partial(_exact_product, Encoding.NVFP4))
 int8_experts = functools.partial(int8.int8_experts, product=functools.partial(_exact_product, Encoding.INT8))

@@ -1,4 +1,4 @@
-"""Time a layer's `forward` on this GPU, with random weights, and show how far it is from the hardware's limit."""
+"""With random weights, time a whole model's steps, or one MoE layer beside the GPU's limit."""
 
 import argparse
 import functools
@@ -12,16 +12,21 @@ from paddle_moe import FusedMoE, MoEConfig, extension, roofline, timing
 from paddle_moe.checkpoints.families import config_of
 from paddle_moe.checkpoints.files import CheckpointFiles
 from paddle_moe.checks import check_int
+from paddle_moe.commands import bench_model
 from paddle_moe.commands.info import describe_device
 
 MOST_CALLS = 16
+TOKENS = [1, 8, 32, 128, 512, 2048, 8192]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     layer = parser.add_mutually_exclusive_group(required=True)
     layer.add_argument("--model", help="a checkpoint folder or hub id; only its config.json is read")
     layer.add_argument("--shape", type=int, nargs=4, metavar=("HIDDEN", "INTERMEDIATE", "EXPERTS", "TOP_K"))
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128, 512, 2048, 8192])
+    one = parser.add_argument_group("one layer in FP8")
+    one.add_argument("--layer", action="store_true", help="time one MoE layer of --model; --tokens implies it")
+    one.add_argument("--tokens", type=int, nargs="+", help=f"in a call (default: {' '.join(map(str, TOKENS))})")
+    bench_model.add_arguments(parser)
 
 
 def _normal(shape: list[int], seed: int, deviation: float = 1.0) -> paddle.Tensor:
@@ -48,6 +53,11 @@ def _random_layer(config: MoEConfig) -> FusedMoE:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not (args.shape or args.layer or args.tokens):
+        return bench_model.run(args)
+    if given := [name for name, default in bench_model.DEFAULTS.items() if getattr(args, name) != default]:
+        raise ValueError(f"--{given[0].replace('_', '-')} is for a whole model, and not for one layer")
+    args.tokens = args.tokens or TOKENS
     config = config_of(CheckpointFiles(args.model).settings) if args.model else MoEConfig(*args.shape)
     for tokens in args.tokens:
         check_int("--tokens", tokens, 1)

@@ -1,9 +1,13 @@
 """One layer's attention in a serving engine: RoPE, the cache write and causal attention, for any mix of requests."""
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 from paddle.jit.marker import unified
 
+from paddle_moe import dispatch
+from paddle_moe.backends import cpu_attention
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_positive, check_tensor
 from paddle_moe.ops import attention_core as core
 
@@ -98,9 +102,16 @@ class PagedAttention(paddle.nn.Layer):
         tensors = qkv, k_cache, v_cache, block_tables, k_scale, v_scale, rotary_embs, cu_seqlens_q, seq_lens_decoder
         rope = self.rotary_dim, self.rope_style == "neox", self.layout == "HND", float(self.qk_norm_eps or 0)
         softmax = max_seqlen_q or core.LONGEST, self.softmax_scale, (self.sliding_window or 0) - 1
-        out = core.run("paged_attention", self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax)
+        out = _attend(self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax)
         return out[0] if isinstance(out, list) else out  # A static graph also returns the caches.
 
     def extra_repr(self) -> str:
         names = ("num_heads", "num_kv_heads", "head_dim", "rope_style", "rotary_dim", "layout", "sliding_window")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+@unified
+def _attend(backend: str, *args: Any) -> Any:
+    if backend == "auto" and cpu_attention.serves(*args):
+        return dispatch.without_backward(dispatch.call_reference, cpu_attention.paged_attention, *args)
+    return core.run("paged_attention", backend, *args)

@@ -18,7 +18,7 @@ class PlainLayer(QuantizedLayer):
         return {"weight": self._spec}
 
     def _pack(self, state: State, backend: Backend) -> State:
-        return state
+        return {"weight": state["weight"].contiguous()}
 
     def _unpack(self) -> State:
         return dict(self._buffers)

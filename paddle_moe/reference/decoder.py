@@ -5,7 +5,7 @@ from typing import NamedTuple
 import paddle
 
 from paddle_moe.activation import Activation, ActivationKind
-from paddle_moe.tensors import length_of
+from paddle_moe.tensors import exact_rows, length_of, shaped_like, token_rows
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor, scale: float) -> paddle.Tensor:
@@ -49,9 +49,6 @@ class Fusion(NamedTuple):
     float32_out: bool = False
     live_rows: paddle.Tensor | None = None  # int32 [1]: later rows take no routed expert
 
-    def normalize(self, x: paddle.Tensor) -> paddle.Tensor:
-        return x if self.norm_weight is None else rms_norm(x, self.norm_weight, None, self.eps)[0]
-
     def finish(self, y: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
         """`residual + scale * y` for a float32 `y`, rounded once."""
         y = y if self.scale == 1 else y * self.scale
@@ -60,3 +57,18 @@ class Fusion(NamedTuple):
 
 
 NO_FUSION = Fusion()
+
+
+def prologue(x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
+    """Float32 [tokens, hidden], after the norm."""
+    return exact_rows(x if fusion.norm_weight is None else rms_norm(x, fusion.norm_weight, None, fusion.eps)[0])
+
+
+def epilogue(rows: paddle.Tensor, bias: paddle.Tensor | None, x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
+    """A layer's result for `x`, from its float32 products."""
+    return fusion.finish(shaped_like(rows if bias is None else rows + bias, x), x.dtype)
+
+
+def in_16_bits(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
+    """What the products see of the prologue's rows."""
+    return token_rows(rows) if x.dtype == paddle.float32 else rows

@@ -7,8 +7,7 @@ import paddle
 
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import WeightFormat
-from paddle_moe.reference.decoder import Fusion
-from paddle_moe.tensors import shaped_like, token_rows
+from paddle_moe.reference.decoder import Fusion, epilogue, in_16_bits, prologue
 
 
 class LoadedMatrix(NamedTuple):
@@ -28,7 +27,11 @@ def _product(tokens: paddle.Tensor, matrix: LoadedMatrix) -> paddle.Tensor:
 
 
 def linear(
-    x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion, product: Callable[..., paddle.Tensor] = _product
+    x: paddle.Tensor,
+    matrix: LoadedMatrix,
+    fusion: Fusion,
+    product: Callable[..., paddle.Tensor] = _product,
+    prologue: Callable[..., paddle.Tensor] = prologue,
+    epilogue: Callable[..., paddle.Tensor] = epilogue,
 ) -> paddle.Tensor:
-    result = product(token_rows(fusion.normalize(x)), matrix)
-    return fusion.finish(shaped_like(result if matrix.bias is None else result + matrix.bias, x), x.dtype)
+    return epilogue(product(in_16_bits(prologue(x, fusion), x), matrix), matrix.bias, x, fusion)

@@ -54,7 +54,7 @@ def advance_step(
     live_slots, ids, recorded = slot_of[is_live], drawn.numpy()[is_live, 0], last_ids.numpy()
     recorded[live_slots] = ids
     for target, values in (last_ids, recorded), *((each, each.numpy() + is_live) for each in (lengths, offsets)):
-        target[:] = paddle.to_tensor(values)
+        target.copy_(paddle.to_tensor(values), True)
     if counts is not None:
         for slot, token in zip(live_slots.tolist(), ids.tolist(), strict=True):
             if 0 <= token < counts.shape[1]:

@@ -1,6 +1,6 @@
 """The MoE layer. Gate, up, their activation and the down product are each rounded to bf16; sums are float32.
 
-The cpu backend passes faster functions as `logits` and `sums`.
+The cpu backend passes faster functions for the steps that are arguments.
 """
 
 import dataclasses
@@ -13,12 +13,12 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import Experts, WeightFormat
 from paddle_moe.reference import routing
-from paddle_moe.reference.decoder import Fusion
+from paddle_moe.reference.decoder import Fusion, epilogue, in_16_bits, prologue
 from paddle_moe.reference.gemm import dequantize_rows, groups_of_rows
 from paddle_moe.router import Router, join_terms
 from paddle_moe.tensors import exact_rows, indices_along, length_of, round_to, shaped_like, token_rows
 
-Step = Callable[..., paddle.Tensor]
+Step = Callable[..., Any]
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,8 +35,10 @@ class LoadedExperts:
     kernel_arguments: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict, init=False)
 
 
-def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
-    return paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+    logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+    rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
+    return routing.route(logits, router.bias, *rule, config.routed_scaling_factor)
 
 
 def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor) -> list[paddle.Tensor]:
@@ -81,11 +83,9 @@ def _sums(
 
 
 def route(
-    x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, logits: Step = _logits
+    x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, choose: Step = _choose
 ) -> list[paddle.Tensor]:
-    rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
-    chosen = routing.route(logits(exact_rows(x), router), router.bias, *rule, config.routed_scaling_factor)
-    return [shaped_like(tensor, x) for tensor in chosen]
+    return [shaped_like(tensor, x) for tensor in choose(exact_rows(x), config, router)]
 
 
 def experts(
@@ -95,10 +95,17 @@ def experts(
 
 
 def forward(
-    x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fusion, logits: Step = _logits, sums: Step = _sums
+    x: paddle.Tensor,
+    router: Router,
+    loaded: LoadedExperts,
+    fusion: Fusion,
+    choose: Step = _choose,
+    sums: Step = _sums,
+    prologue: Step = prologue,
+    epilogue: Step = epilogue,
 ) -> paddle.Tensor:
-    x = fusion.normalize(x)
-    tokens, (ids, weights) = token_rows(x), route(exact_rows(x), loaded.config, router, loaded.backend, logits)
+    rows = prologue(x, fusion)
+    tokens, (ids, weights) = in_16_bits(rows, x), choose(rows, loaded.config, router)
     if fusion.live_rows is not None:
         is_live = indices_along(tokens, 0) < fusion.live_rows.astype("int64")
         ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
@@ -106,7 +113,7 @@ def forward(
     if loaded.shared is not None:
         shape = [length_of(tokens, 0), 1]
         total += sums(tokens, paddle.zeros(shape, "int64"), paddle.ones(shape, "float32"), loaded, loaded.shared)
-    return fusion.finish(shaped_like(total, x), x.dtype)
+    return epilogue(total, None, x, fusion)
 
 
 def quantized_experts(

@@ -15,6 +15,8 @@ from paddle_moe import FP8Linear, FusedMoE, MoEConfig, ops
 from paddle_moe.backends import cpu
 from paddle_moe.formats import FORMATS, Experts
 from tests.equipment import ROOT
+from tests.equipment.catalogue import ENTRIES, Dice
+from tests.equipment.catalogue.calls import BF16
 from tests.equipment.moe_cases import (
     CONFIGS,
     ERNIE,
@@ -260,3 +262,18 @@ check()
 
 def test_a_forked_child_runs_on_several_threads():
     subprocess.run([sys.executable, "-c", FORKING], env=os.environ | {"OMP_NUM_THREADS": "2"}, cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("name", ["PagedAttention-auto", "PagedAttention.qk_norm-auto"])
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_matches_the_reference(lanes, monkeypatch, name, seed):
+    call = ENTRIES[name].make(Dice(seed, dtype=BF16, fp8_cache=False))
+    tensors = call.tensors | {"rotary_embs": call.tensors["rotary_embs"].astype(np.float32)}
+    if seed == 0:  # Blocks outside the cache, and positions past the table of angles.
+        tensors["block_tables"] = np.where(tensors["block_tables"] % 3, tensors["block_tables"], 1 << 20)
+        tensors["rotary_embs"] = tensors["rotary_embs"][:, :, :-2]
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "is_built", lambda: False)
+        expected = call.run("cpu", **tensors)
+    monkeypatch.delattr("paddle_moe.reference.attention.attention")
+    call.assert_close(call.run("cpu", **tensors), expected)

@@ -10,7 +10,7 @@ from pathlib import Path
 import paddle
 import pytest
 
-from paddle_moe import FP8Linear, FusedMoE, backends, extension
+from paddle_moe import FusedMoE, Linear, backends, extension
 from paddle_moe.backends import self_check
 from paddle_moe.backends.cuda import SM100_FORMATS
 from tests.equipment import dry_run
@@ -36,7 +36,7 @@ def cpu_passing_for(name):
         patch.setattr(extension, "built_targets", lambda: [name.removeprefix("sm")])
         patch.setattr(backends, "_settled", {})
         patch.setattr(self_check, "_faults", dict.fromkeys(SM100_FORMATS))  # There is no result to check.
-        for layer in FusedMoE, FP8Linear:
+        for layer in FusedMoE, Linear:
             patch.setattr(layer, "_check_values", lambda *_: None)  # Quantised weights are rubbish here.
         yield
 

@@ -1,0 +1,86 @@
+"""Quantises some of an MoE layer's float matrices into its buffers. The caller waits for the device afterwards."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import paddle
+
+from paddle_moe import copies, places
+from paddle_moe.backends import calls
+from paddle_moe.backends.finite import check_finite
+from paddle_moe.dispatch import Backend
+from paddle_moe.formats import FORMATS, Experts
+from paddle_moe.layers.moe_weights import MoeWeights
+from paddle_moe.router import split_terms
+
+_MOST_VALUES = 1 << 28  # that are quantised at once, which bounds the scratch memory
+
+
+class Matrices(NamedTuple):
+    """A `number` of consecutive matrices [out, in] of one stack, one under the other. Gate and up take turns."""
+
+    first: int
+    number: int
+    name: str
+    values: paddle.Tensor
+
+
+def write_router(layer: MoeWeights, name: str, weight: paddle.Tensor) -> None:
+    check_finite(name, weight)
+    for key, tensor in zip(("router_terms", "router_used_terms"), split_terms(weight), strict=True):
+        copies.write_rows(layer._buffers[key], 0, tensor)
+
+
+def write_selection_bias(layer: MoeWeights, name: str, bias: paddle.Tensor) -> None:
+    bias = bias.astype("float32").flatten()
+    check_finite(name, bias.clip(-1, 1))  # An infinite bias bars an expert, or forces it.
+    copies.write_rows(layer._buffers["router_bias"], 0, bias)
+
+
+def write_experts(layer: MoeWeights, is_shared: bool, gate_up: list[Matrices], down: list[Matrices]) -> None:
+    """Matrices count from the whole layer's first expert, and have its whole width. A rank takes its part."""
+    shard, kind, backend, config = layer.shard, FORMATS[layer.weight_format], Backend(layer.backend), layer.config
+    if (specs := shard.specs(kind)[is_shared]) is None:
+        return
+    experts, width = (range(1), shard.shared_width) if is_shared else (shard.experts, shard.width)
+    whole = config.shared_intermediate_size if is_shared else config.intermediate_size
+    buffers = Experts.among(layer._buffers, "shared_" if is_shared else "")
+    plain = calls.unpack(buffers, specs, kind, backend)
+    for axis, given, stack in (0, gate_up, plain.gate_up), (1, down, plain.down):
+        each, shape = (1, [config.hidden_size, whole]) if axis else (2, [whole, config.hidden_size])
+        own = range(each * experts.start, each * experts.stop)
+        for first, name, floats in _batches(given, own, shape):
+            check_finite(name, floats)
+            codes = kind.quantize(floats)
+            for key, tensor in (codes if len(width) == whole else kind.cut(codes, axis, width)).items():
+                copies.write_rows(stack[key].reshape([len(own), *tensor.shape[1:]]), first - own.start, tensor)
+    packed = calls.pack(plain, shard.shared_config if is_shared else shard.routed_config, kind, backend)
+    for buffer, tensor in zip(buffers.named().values(), map(packed.named().get, buffers.named()), strict=True):
+        copies.write_rows(buffer, 0, tensor)
+
+
+def _batches(given: list[Matrices], own: range, shape: list[int]) -> Iterator[tuple[int, str, paddle.Tensor]]:
+    """Consecutive matrices of `own` as [count, *shape] on the default device, with the first's index and a name."""
+    most, place = max(_MOST_VALUES // (shape[0] * shape[1]), 2), places.default_place()
+    for run in _runs([each for each in given if each.first < own.stop and each.first + each.number > own.start], most):
+        first, name = run[0].first, run[0].name if len(run) == 1 else f"Each of {run[0].name} to {run[-1].name}"
+        tensors = [each.values for each in run]
+        floats = (copies.stack(tensors) if len(run) > 1 else tensors[0]).reshape([-1, *shape])
+        stop = min(first + len(floats), own.stop)
+        for start in range(max(first, own.start), stop, most):
+            yield start, name, places.moved(floats[start - first : min(start + most, stop) - first], place)
+
+
+def _runs(given: list[Matrices], most: int) -> Iterator[list[Matrices]]:
+    """One launch for each of a model's thousands of matrices would take longer than all their copies."""
+    run: list[Matrices] = []
+    kind, stop = None, 0
+    for each in sorted(given, key=lambda each: each.first):
+        own_kind = each.number, each.values.dtype, each.values._place_str
+        if run and (each.first != stop or own_kind != kind or stop + each.number - run[0].first > most):
+            yield run
+            run = []
+        run.append(each)
+        kind, stop = own_kind, each.first + each.number
+    if run:
+        yield run

@@ -1,0 +1,63 @@
+"""Puts a decoder together from a source of weights, a layer at a time."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import paddle
+
+from paddle_moe.layers.embedding import Embedding
+from paddle_moe.layers.fused_moe import FusedMoE
+from paddle_moe.layers.linear import Linear
+from paddle_moe.layers.mlp import MLP
+from paddle_moe.layers.rms_norm import RMSNorm
+from paddle_moe.models.config import DecoderConfig
+from paddle_moe.models.decoder import Decoder, DecoderLayer
+from paddle_moe.models.parts import Parts, Product
+from paddle_moe.models.split import Split
+
+
+class WeightSource(Protocol):
+    """Gives this rank's weights on the default device."""
+
+    parts: Parts
+
+    def norm(self, name: str, size: int) -> paddle.Tensor: ...
+
+    def embedding(self) -> paddle.Tensor: ...
+
+    def head(self) -> Linear: ...
+
+    def linear(self, product: Product) -> Linear: ...
+
+    def moe(self, index: int) -> FusedMoE: ...
+
+    def finish_layer(self, index: int) -> None: ...
+
+
+def assemble(
+    source: WeightSource, config: DecoderConfig, split: Split, on_progress: Callable[[int, int], None] | None
+) -> Decoder:
+    def norm(name: str, size: int) -> RMSNorm:
+        return RMSNorm(size, config.norm_eps, _state={"weight": source.norm(name, size)})
+
+    def report() -> None:
+        if on_progress:
+            on_progress(len(layers), len(config.has_experts))
+
+    # Ahead of the layers, so that the memory in which the largest matrices are converted is not needed last.
+    head, final_norm = source.head(), norm(source.parts.norm, config.hidden_size)
+    shape = config.vocab_size, config.hidden_size
+    embedding = Embedding(*shape, config.embedding_scale, _state={"weight": source.embedding()})
+    layers: list[DecoderLayer] = []
+    report()
+    for index, has_experts in enumerate(config.has_experts):
+        norms = {path: norm(*stored) for path, stored in source.parts.norms(index).items()}
+        linears = {path: source.linear(product) for path, product in source.parts.products(index).items()}
+        if has_experts:
+            mlp = source.moe(index)
+        else:
+            mlp = MLP.from_linears(linears.pop("mlp.up_gate_proj"), linears.pop("mlp.down_proj"))
+        source.finish_layer(index)
+        layers.append(DecoderLayer(config, split, mlp=mlp, **norms, **linears))
+        report()
+    return Decoder(config, embedding, layers, final_norm, head)

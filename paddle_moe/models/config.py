@@ -1,0 +1,140 @@
+"""The shape of a whole model, from its config.json."""
+
+from dataclasses import dataclass
+
+from paddle_moe.checkpoints.families import config_of
+from paddle_moe.checks import check_choice, check_int, check_positive
+from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE, MoEConfig
+from paddle_moe.models.families import DECODER_FAMILIES, PLAIN, DecoderFamily, Settings
+from paddle_moe.models.rope import Rope, rope_of
+from paddle_moe.ops.attention_core import HEAD_DIMS
+
+# Ids pass through float32 in the references.
+MAX_VOCAB = 1 << 24
+_SWITCHES = ("attention_bias", "tie_word_embeddings", "use_qk_norm", "use_sliding_window")
+_FACTORS = ("rms_norm_eps", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+_LEAST = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 1,
+    "decoder_sparse_step": 1,
+    "first_k_dense_replace": 0,
+    "moe_layer_start_index": 0,
+    "moe_layer_end_index": -1,
+    "moe_layer_interval": 1,
+}
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """
+    Attributes:
+        has_experts: For each layer, whether it is an MoE one. The others have an MLP that is `dense_width` wide.
+        softmax_scale: None for `head_dim ** -0.5`.
+        logits_scale: Multiplies the logits.
+    """
+
+    moe: MoEConfig
+    vocab_size: int
+    has_experts: tuple[bool, ...]
+    dense_width: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope
+    rope_style: str
+    sliding_window: int | None
+    softmax_scale: float | None
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: bool
+    norm_eps: float
+    tied_head: bool
+    embedding_scale: float
+    residual_scale: float
+    logits_scale: float
+
+    @property
+    def hidden_size(self) -> int:
+        return self.moe.hidden_size
+
+
+def decoder_config_of(given: Settings) -> DecoderConfig:
+    """Obey every key that changes the result, or refuse it by name."""
+    check_choice("model_type", given.get("model_type"), tuple(DECODER_FAMILIES))
+    family, moe = DECODER_FAMILIES[given["model_type"]], config_of(given)
+    settings = _completed(given, family)
+    num_heads = settings["num_attention_heads"]
+    num_kv_heads = settings["num_key_value_heads"] or num_heads
+    check_int("num_key_value_heads", num_kv_heads, 1)
+    check_int("num_attention_heads", num_heads, num_kv_heads, multiple_of=num_kv_heads)
+    head_dim = settings.get("head_dim") or moe.hidden_size // num_heads
+    check_choice("head_dim", head_dim, HEAD_DIMS)
+    has_experts = tuple(family.has_experts(settings, index) for index in range(settings["num_hidden_layers"]))
+    if not all(has_experts):
+        check_int("intermediate_size", settings.get("intermediate_size", 0), WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
+    window = settings["sliding_window"] if settings.get("use_sliding_window", True) else None
+    if window is not None:
+        check_int("sliding_window", window, 1)
+    for kind in settings.get("layer_types") or ():
+        check_choice("each of layer_types", kind, ["sliding_attention" if window else "full_attention"])
+    if settings["attention_multiplier"] is not None:
+        check_positive("attention_multiplier", settings["attention_multiplier"])
+    return DecoderConfig(
+        moe=moe,
+        vocab_size=settings["vocab_size"],
+        has_experts=has_experts,
+        dense_width=0 if all(has_experts) else settings["intermediate_size"],
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        rope=rope_of(_rope_parameters(settings, family), head_dim, settings["max_position_embeddings"]),
+        rope_style=family.rope_style,
+        sliding_window=window,
+        softmax_scale=settings["attention_multiplier"],
+        qkv_bias=bool(settings["attention_bias"]),
+        output_bias=bool(settings["attention_bias"]) and family.output_bias,
+        qk_norm=bool(settings["use_qk_norm"]),
+        norm_eps=settings["rms_norm_eps"],
+        tied_head=bool(settings["tie_word_embeddings"]),
+        embedding_scale=float(settings["embedding_multiplier"]),
+        residual_scale=float(settings["residual_multiplier"]),
+        logits_scale=1 / settings["logits_scaling"],
+    )
+
+
+def _completed(given: Settings, family: DecoderFamily) -> Settings:
+    """The settings with their defaults, and checked one by one."""
+    fixed = {key: value for key, value in (PLAIN | family.always).items() if key not in family.defaults}
+    for key, value in fixed.items():
+        if given.get(key) is not None:
+            check_choice(key, given[key], [value])
+    settings = family.defaults | given | fixed
+    for key in "vocab_size", "num_hidden_layers", "num_attention_heads":
+        if key not in settings:
+            raise ValueError(f"{key} is missing")
+    check_int("vocab_size", settings["vocab_size"], 1, MAX_VOCAB)
+    for key, least in _LEAST.items():
+        check_int(key, settings.get(key, least), least)
+    for key in _SWITCHES:
+        check_choice(key, settings.get(key), (True, False, None))
+    for key in _FACTORS:
+        check_positive(key, settings[key])
+    return settings
+
+
+def _rope_parameters(settings: Settings, family: DecoderFamily) -> Settings:
+    """Before version 5, `transformers` kept some of them beside the others, and those under another key."""
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    if not isinstance(given := settings.get(key) or {}, dict):
+        raise ValueError(f"{key} must be an object, not {given!r}")
+    parameters = {name: settings[name] for name in ("rope_theta", "partial_rotary_factor")}
+    # Where a user has added rope_scaling to a newer config, the base is still in rope_parameters.
+    if key == "rope_scaling" and isinstance(newer := settings.get("rope_parameters"), dict):
+        parameters |= {name: newer[name] for name in parameters if name in newer}
+    parameters |= given
+    for name in "rope_theta", "partial_rotary_factor":
+        check_positive(name, parameters[name])
+    if "partial_rotary_factor" not in family.defaults:
+        check_choice("partial_rotary_factor", parameters["partial_rotary_factor"], [1.0])
+    return parameters

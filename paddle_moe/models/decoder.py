@@ -1,0 +1,115 @@
+"""The one decoder that every family runs."""
+
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import ops
+from paddle_moe.layers.embedding import Embedding
+from paddle_moe.layers.fused_moe import FusedMoE
+from paddle_moe.layers.linear import Linear
+from paddle_moe.layers.mlp import MLP
+from paddle_moe.layers.paged_attention import PagedAttention
+from paddle_moe.layers.rms_norm import RMSNorm
+from paddle_moe.models.cache import Caches
+from paddle_moe.models.config import DecoderConfig
+from paddle_moe.models.split import Split
+from paddle_moe.parallel import collectives
+
+
+class Batch(NamedTuple):
+    """Where a step's tokens belong. The first four are `PagedAttention`'s arguments."""
+
+    block_tables: Tensor
+    cu_seqlens_q: Tensor
+    seq_lens_decoder: Tensor
+    rotary_embs: Tensor
+    max_seqlen_q: int
+    live_rows: Tensor | None = None  # if the last tokens are padding
+
+
+class DecoderLayer(paddle.nn.Layer):
+    def __init__(
+        self,
+        config: DecoderConfig,
+        split: Split,
+        *,
+        attention_norm: RMSNorm,
+        qkv_proj: Linear,
+        q_norm: RMSNorm | None = None,
+        k_norm: RMSNorm | None = None,
+        o_proj: Linear,
+        mlp_norm: RMSNorm,
+        mlp: FusedMoE | MLP,
+    ) -> None:
+        super().__init__()
+        self.attention_norm, self.qkv_proj, self.q_norm, self.k_norm = attention_norm, qkv_proj, q_norm, k_norm
+        self.attention = PagedAttention(
+            *(len(split.heads), len(split.kv_heads), config.head_dim),
+            rope_style=config.rope_style,
+            rotary_dim=config.rope.rotary_dim,
+            softmax_scale=config.softmax_scale,
+            sliding_window=config.sliding_window,
+            qk_norm_eps=config.norm_eps if config.qk_norm else None,
+        )
+        self.o_proj, self.mlp_norm, self.mlp = o_proj, mlp_norm, mlp
+        self._split, self._scale = split, config.residual_scale
+        self._mlp_is_whole = len(split.dense_width) == config.dense_width
+
+    def forward(
+        self, h: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, following: Linear | None, kept_rows: Tensor | None
+    ) -> Tensor:
+        """`following` is the next layer's first product. After attention, only `kept_rows` are computed."""
+        split, q_norm, k_norm = self._split, self.q_norm, self.k_norm
+        attended = self.attention(
+            *(self.qkv_proj(h, norm=self.attention_norm), *caches, *batch[:4]),
+            max_seqlen_q=batch.max_seqlen_q,
+            q_norm_weight=None if q_norm is None else q_norm.weight,
+            k_norm_weight=None if k_norm is None else k_norm.weight,
+        )
+        if kept_rows is not None:
+            attended, h = (ops.shuffle_rows(x, kept_rows, [len(kept_rows), x.shape[1]]) for x in (attended, h))
+        h = self._sum(
+            self.o_proj(attended, residual=h if split.is_first else None, scale=self._scale, prefetch=following)
+        )
+        mlp, norm = self.mlp, self.mlp_norm
+        if isinstance(mlp, MLP):
+            if self._mlp_is_whole:
+                return mlp(h, norm=norm, residual=h, scale=self._scale)
+            return self._sum(mlp(h, norm=norm, residual=h if split.is_first else None, scale=self._scale))
+        if split.parallel == "expert":
+            return self._across_experts(h)
+        return mlp(h, norm=norm, residual=h, scale=self._scale, live_rows=batch.live_rows)
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        return partial if self._split.group is None else collectives.all_reduce(partial, self._split.group)
+
+    def _across_experts(self, h: Tensor) -> Tensor:
+        """Each rank routes an equal run of the tokens. The last runs may overlap, so that none needs padding."""
+        group = self._split.group
+        assert group is not None
+        count = len(h)
+        each = -(-count // group.nranks)
+        own = h[min(group.rank * each, count - each) :][:each]
+        gathered = self._split.gather_rows(self.mlp(own, each, norm=self.mlp_norm, residual=own, scale=self._scale))
+        if spare := -count % each:
+            gathered[count - each : count] = gathered[count + spare - each : count + spare].clone()
+        return gathered[:count]
+
+
+class Decoder(paddle.nn.Layer):
+    def __init__(
+        self, config: DecoderConfig, embedding: Embedding, layers: list[DecoderLayer], norm: RMSNorm, head: Linear
+    ) -> None:
+        super().__init__()
+        self.embedding, self.layers, self.norm, self.head = embedding, paddle.nn.LayerList(layers), norm, head
+        self._logits_scale = config.logits_scale
+
+    def forward(self, ids: Tensor, caches: Caches, batch: Batch, kept_rows: Tensor | None = None) -> Tensor:
+        """The float32 logits of the tokens `ids`, or of those in `kept_rows`."""
+        h, (*layers, last) = self.embedding(ids), self.layers
+        for layer, own_caches, following in zip(layers, caches, [*layers, last][1:], strict=False):
+            h = layer(h, own_caches, batch, following.qkv_proj, None)
+        h = last(h, caches[-1], batch, None, kept_rows)
+        return self.head(h, norm=self.norm, scale=self._logits_scale, out_dtype="float32")

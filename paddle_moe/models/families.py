@@ -1,0 +1,84 @@
+"""How each family's decoder differs from the plain one. `checkpoints.families` describes their MoE layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Settings = dict[str, Any]
+
+# Config keys that change the result, and their plain values. A family that does not read one refuses other values.
+PLAIN: Settings = {
+    "attention_bias": False,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "clip_qkv": None,
+    "compression_ratio": 1.0,
+    "dual_chunk_attention_config": None,
+    "embedding_multiplier": 1.0,
+    "final_logit_softcapping": None,
+    "logits_scaling": 1.0,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1.0,
+    "residual_multiplier": 1.0,
+    "rope_3d": False,
+    "sliding_window": None,
+    "use_qk_norm": False,
+    "use_rmsnorm": True,
+}
+
+
+@dataclass(frozen=True)
+class DecoderFamily:
+    """
+    Attributes:
+        defaults: The config keys that the family reads, and what `transformers` takes when they are missing.
+        always: Where the family differs from `PLAIN` and has no key for it.
+        has_experts: Whether the layer with an index is an MoE one.
+        output_bias: Whether `attention_bias` covers the output projection too.
+    """
+
+    defaults: Settings
+    always: Settings = field(default_factory=dict)
+    has_experts: Callable[[Settings, int], bool] = lambda settings, index: True
+    rope_style: str = "neox"
+    output_bias: bool = True
+
+
+def _ernie_has_experts(settings: Settings, index: int) -> bool:
+    last = settings["moe_layer_end_index"]
+    is_inside = settings["moe_layer_start_index"] <= index and (last == -1 or index <= last)
+    return is_inside and (index + 1) % settings["moe_layer_interval"] == 0
+
+
+def _defaults(eps: float, theta: float, length: int, kv_heads: int | None, **others: Any) -> Settings:
+    common = {"rms_norm_eps": eps, "rope_theta": theta, "max_position_embeddings": length}
+    return common | {"num_key_value_heads": kv_heads, "tie_word_embeddings": False} | others
+
+
+DECODER_FAMILIES = {
+    "ernie4_5_moe": DecoderFamily(
+        _defaults(1e-5, 5e5, 131072, 4, tie_word_embeddings=True)
+        | {"moe_layer_start_index": 1, "moe_layer_end_index": -1, "moe_layer_interval": 1},
+        has_experts=_ernie_has_experts,
+        rope_style="interleaved",
+    ),
+    "qwen3_moe": DecoderFamily(
+        _defaults(1e-6, 1e4, 32768, 4, attention_bias=False, use_sliding_window=False, sliding_window=4096)
+        | {"decoder_sparse_step": 1, "mlp_only_layers": None},
+        always={"use_qk_norm": True},
+        has_experts=lambda settings, index: (
+            index not in (settings["mlp_only_layers"] or ()) and (index + 1) % settings["decoder_sparse_step"] == 0
+        ),
+    ),
+    "glm4_moe": DecoderFamily(
+        _defaults(1e-5, 1e4, 131072, 8, attention_bias=False, use_qk_norm=False, partial_rotary_factor=0.5)
+        | {"first_k_dense_replace": 1},
+        has_experts=lambda settings, index: index >= settings["first_k_dense_replace"],
+        output_bias=False,
+    ),
+    "mixtral": DecoderFamily(_defaults(1e-5, 1e6, 131072, 8, sliding_window=None)),
+    "granitemoe": DecoderFamily(
+        _defaults(1e-6, 1e4, 2048, None, attention_bias=False)
+        | dict.fromkeys(("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
+    ),
+}

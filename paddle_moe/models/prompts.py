@@ -1,0 +1,53 @@
+"""Turns what a caller gives as prompts into checked token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any, TypeAlias
+
+import numpy as np
+import paddle
+
+from paddle_moe.models.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray | paddle.Tensor
+
+
+def as_prompts(given: Prompt | Iterable[Prompt]) -> list[Any]:
+    """A list of prompts, also where one prompt was given by itself."""
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, paddle.Tensor):
+        given = given.numpy()
+    if isinstance(given, Mapping | bytes | set) or not isinstance(given, Iterable):
+        raise TypeError(f"prompts must be a list of prompts, or one prompt, not {type(given).__name__}")
+    prompts = list(given)
+    return [prompts] if prompts and isinstance(prompts[0], Mapping | Number) else prompts
+
+
+def encode(name: str, prompt: Any, tokenizer: Tokenizer, vocab_size: int, chat_options: dict[str, Any]) -> np.ndarray:
+    if isinstance(prompt, str):
+        prompt = tokenizer.encode(prompt)
+    elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        # A template would write a missing field as nothing, and say nothing.
+        for message in prompt:
+            if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & {*message}:
+                raise ValueError(f"Each message of {name} must be a dict with a role and a content")
+        prompt = tokenizer.encode_chat([dict(message) for message in prompt], chat_options)
+    return as_ids(name, prompt, vocab_size, "a string, a list of chat messages or a list of token ids")
+
+
+def as_ids(name: str, given: Any, vocab_size: int, accepted: str = "a list of token ids") -> np.ndarray:
+    """Int32 [tokens], not empty."""
+    try:
+        ids = given.numpy() if isinstance(given, paddle.Tensor) else np.asarray(given)
+    except ValueError:  # ragged
+        raise TypeError(f"{name} must be {accepted}, not nested lists") from None
+    if ids.shape == (0,):
+        raise ValueError(f"{name} must have at least one token")
+    # Paddle hands out bf16 as uint16.
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or (isinstance(given, paddle.Tensor) and given.is_floating_point()):
+        found = f"{ids.dtype} of shape {list(ids.shape)}" if ids.ndim else type(given).__name__
+        raise TypeError(f"{name} must be {accepted}, not {found}")
+    if len(wild := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise ValueError(f"{name} must have ids from 0 to {vocab_size - 1}, not {wild[0]}")
+    return ids.astype(np.int32)

@@ -1,0 +1,140 @@
+"""`paddle-moe generate`, and `paddle-moe bench --model`."""
+
+import json
+import re
+import shutil
+import sys
+
+import paddle
+import pytest
+
+from paddle_moe import CausalLM, cli
+from paddle_moe.commands.answers import AnswerFile
+from paddle_moe.models import speed
+from tests.equipment.model_cases import add_tokenizer, folder_of, load
+
+pytestmark = pytest.mark.cpu_kernels
+REQUESTS = [
+    {"prompt": "Où?", "id": "first", "max_tokens": 9},
+    {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+    {"prompt": [5, 6], "temperature": 0},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = shutil.copytree(folder_of("smooth"), tmp_path_factory.mktemp("command") / "model")
+    add_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def job(folder, tmp_path):
+    """Runs the command on an input file as Windows saves it."""
+    lines = [json.dumps(request, ensure_ascii=False) for request in REQUESTS]
+    (tmp_path / "in.jsonl").write_bytes("\r\n".join([lines[0], "", *lines[1:]]).encode("utf-8-sig"))
+    files = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
+    return lambda *more: cli.main(["generate", str(folder), *files, "--seed", "1", "--max-tokens", "5", *more])
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_one_answer_is_streamed(folder, device, capsys, raw):
+    prompt = "Why is it" if raw else [{"role": "user", "content": "Why is it"}]
+    (expected,) = load(folder, device, "int8").generate(prompt, 20, seed=3)
+    paddle.set_device(device)
+    options = ["--seed", "3", "--max-tokens", "20", "--format", "int8", *["--raw"] * raw]
+    assert cli.main(["generate", str(folder), *options, "Why", "is it"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == expected.text + "\n" and re.search(r"20 tokens in .* tokens a second", printed.err)
+
+
+def test_the_model_s_text_cannot_drive_a_terminal(folder, monkeypatch, capsys):
+    monkeypatch.setattr(CausalLM, "generate", lambda *_, on_text, **__: on_text(0, "\x1b[2J[red]\ta\n") or [])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli.main(["generate", str(folder), "Hi"]) == 0
+    assert capsys.readouterr().out == "\\x1b[2J[red]\ta\n\n"
+
+
+def test_a_file_is_answered_in_order(folder, job, tmp_path):
+    assert job("-n", "2", "--logprobs") == 0
+    lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [(line["line"], line["request"]) for line in lines] == list(zip([1, 3, 4], REQUESTS, strict=True))
+    prompts = [[{"role": "user", "content": "Où?"}], REQUESTS[1]["messages"], [5, 6]]
+    expected = load(folder).generate(prompts, [9, 2, 5], [0.7, 0.7, 0], seed=1, logprobs=True, n=2)
+    fields = "text", "finish_reason", "token_ids", "logprobs"
+    answers = [{name: getattr(each, name) for name in fields} for each in expected]
+    assert [answer for line in lines for answer in line["answers"]] == answers
+
+
+def test_a_stopped_job_keeps_its_answers_and_goes_on(job, tmp_path, monkeypatch):
+    output, add, added = tmp_path / "out.jsonl", AnswerFile.add, []
+    assert job() == 0
+    expected = output.read_bytes()
+    output.unlink()
+
+    def add_one(*args):
+        add(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(AnswerFile, "add", add_one)
+    with pytest.raises(SystemExit, match="130"):
+        job()
+    assert output.read_bytes() == expected.splitlines(True)[1]
+    with output.open("ab") as file:
+        file.write(expected[:30])  # as when it is killed in the middle of a line
+    monkeypatch.setattr(AnswerFile, "add", lambda *args: added.append(args[1].line) or add(*args))
+    assert job() == 0 and job() == 0 and sorted(added) == [1, 4] and output.read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    "content", [b"notes", b"notes\n", b'{"line": 1, "request": {"prompt": "other"}, "answers": []}\n']
+)
+def test_another_file_is_never_overwritten(job, tmp_path, capsys, content):
+    (tmp_path / "out.jsonl").write_bytes(content)
+    assert job() == 1 and "Choose another --output" in capsys.readouterr().err
+    assert (tmp_path / "out.jsonl").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("{", "line 2: Expecting"),
+        ('"Hi"', 'line 2: each line must be an object with either "prompt"'),
+        ('{"prompt": "Hi", "top_p": 2}', "line 2: top_p"),
+        ('{"prompt": "Hi", "stop": "a"}', 'line 2: "stop" holds for all lines'),
+        ('{"prompt": null}', "line 2: the prompt must be a string"),
+        (json.dumps({"prompt": "a" * 600}), "line 2: the prompt has 602 tokens"),
+    ],
+)
+def test_a_wrong_line_is_named_before_any_is_answered(job, tmp_path, capsys, line, named):
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "Hi"}}\n{line}\n')
+    assert job() == 1 and named in capsys.readouterr().err
+    assert not any(path.read_bytes() for path in tmp_path.glob("out.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["Hi", "--input", "a"], ["--input", "a"], ["Hi", "-n", "2"], ["Hi", "--top-p", "2"]]
+)
+def test_wrong_arguments_are_refused_before_the_model_loads(arguments, capsys):
+    assert cli.main(["generate", "no such model", *arguments]) == 1
+    assert "no such model" not in capsys.readouterr().err
+
+
+def test_bench_times_a_model_from_its_config(device, tmp_path, capsys):
+    settings = json.loads((folder_of("ernie") / "config.json").read_text())
+    quantization = {"quant_method": "fp8", "modules_to_not_convert": ["lm_head"]}
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"quantization_config": quantization}))
+    paddle.set_device(device)
+    options = ["--batches", "1", "12", "--context", "100", "--prefills", "300", "--format", "int8"]
+    assert cli.main(["bench", "--model", str(tmp_path), *options]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert re.findall(r"(\d+) of 8", printed) == ["3", "8"] and "prefill of 300" in printed
+    assert "in bf16 and fp8 and int8" in printed
+    assert cli.main(["bench", "--model", str(tmp_path)]) == 1
+    assert cli.main(["bench", "--model", str(tmp_path), "--layer", "--batches", "2"]) == 1
+
+
+def test_a_job_s_busy_share_is_a_share(device):
+    model = load("smooth", device)
+    _, share, completions = speed.busy_share(model, speed.random_prompts(model, [5, 90]), [7, 3])
+    assert 0 <= share < 1 and [len(each.token_ids) for each in completions] == [7, 3]

@@ -1,0 +1,114 @@
+"""Text prompts, chat messages, streaming and stop strings."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from paddle_moe.models.tokenizer import TextStream, Tokenizer
+from tests.equipment import ROOT
+from tests.equipment.checkpoint_cases import GRANITE
+from tests.equipment.model_cases import add_tokenizer, folder_of, load
+
+pytestmark = pytest.mark.cpu_kernels
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = shutil.copytree(folder_of("smooth"), tmp_path_factory.mktemp("text") / "model")
+    add_tokenizer(folder)
+    return folder
+
+
+def test_strings_messages_and_ids_mix(folder, tmp_path):
+    model, backend, messages = load(folder), add_tokenizer(tmp_path), [{"role": "user", "content": "Où?"}]
+    completions = model.generate(["Hi 中", messages, [5, 6]], 12, seed=0, chat_options={"suffix": "So"})
+    prompts = [backend.encode("Hi 中").ids, backend.encode("<|user|>Où?<|assistant|>So").ids, [5, 6]]
+    assert [each.prompt_token_ids for each in completions] == prompts
+    assert [each.text for each in pickle.loads(pickle.dumps(completions))] == [
+        backend.decode(each.token_ids) for each in completions
+    ]
+    assert [len(model.generate(one, 1)) for one in ("Hi", messages)] == [1, 1]
+    assert load("smooth", tokenizer=tmp_path).encode("Hi 中") == prompts[0]
+
+
+@pytest.mark.parametrize("prompt", ["", [{"role": "user", "text": "Hi"}], [{"role": "user", "content": "Hi"}, "there"]])
+def test_a_prompt_that_would_lose_its_text_is_refused(folder, prompt):
+    with pytest.raises(ValueError, match="prompt 0"):
+        load(folder).generate([prompt])
+
+
+def test_the_text_leaves_out_the_end_token(folder):
+    model = load(folder)
+    ids = model.generate("Hi", 12, seed=0)[0].token_ids
+    end = next(at for at in range(3, 12) if ids[at] > 2 and ids[at] not in ids[:at])
+    for options in {}, {"on_text": lambda *_: None}:
+        (completion,) = model.generate("Hi", 12, seed=0, stop_token_ids=[ids[end]], **options)
+        assert completion.token_ids == ids[: end + 1] and completion.text == model.tokenizer.decode(ids[:end])
+
+
+def test_stop_strings_end_an_answer_and_never_stream(folder):
+    model, pieces = load(folder), [[], []]
+    free = model.generate(["Hi", "Ho"], 60, 1.0, seed=0)
+    stop = next(free[0].text[at : at + 3] for at in range(15, 60) if free[0].text[at : at + 3].isascii())
+    stopped = model.generate(["Hi", "Ho"], 60, 1.0, seed=0, stop=stop, on_text=lambda at, text: pieces[at].append(text))
+    assert (
+        [each.text for each in stopped] == [each.text.partition(stop)[0] for each in free] == list(map("".join, pieces))
+    )
+    assert [each.finish_reason for each in stopped] == ["stop", "length"] and len(stopped[0].token_ids) < 60
+
+
+def test_a_special_token_can_be_a_stop_string(folder):
+    model = load(folder)
+    (completion,) = model.generate("Hi", 500, 5.0, 1.0, seed=1, stop=["<|end|>", "<|user|>", "<|assistant|>"])
+    assert completion.finish_reason == "stop" and completion.token_ids[-1] <= 2
+
+
+@pytest.mark.parametrize(
+    ("stops", "pieces", "text"),
+    [
+        ([], ["a", "", "", "中", "a", "b", "", "é", ""], "a中abé"),
+        (["abc"], ["", "", "", "a中", "", "", "", "abé", ""], "a中abé"),
+        (["bé", "abé"], ["", "", "", "a中", "", "", "", "", ""], "a中"),
+        (["éé"], ["a", "", "", "中", "a", "b", "", "", "é"], "a中abé"),
+    ],
+)
+def test_a_stream_holds_back_half_characters_and_the_starts_of_stops(folder, stops, pieces, text):
+    tokenizer = Tokenizer(str(folder))
+    stream, taken = TextStream(tokenizer, stops), []
+    for token in tokenizer.encode("a中abé"):
+        stream.push(token)
+        taken.append(stream.take())
+    stream.close()
+    assert [*taken, stream.take()] == pieces and stream.text == text
+
+
+def test_a_broken_tokenizer_is_named(folder, tmp_path):
+    (shutil.copytree(folder, tmp_path / "model") / "tokenizer.json").write_text("{")
+    with pytest.raises(ValueError, match=r"The tokenizer of .* cannot be read"):
+        load(tmp_path / "model").generate("Hi")
+
+
+def test_text_imports_no_pytorch_and_runs_no_code_of_the_checkpoint(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    (folder / "own.py").write_text("raise SystemExit('the checkpoint ran')")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("{", '{"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]},', 1))
+    code = f"""if True:
+        import sys, paddle_moe
+        model = paddle_moe.CausalLM.from_pretrained({str(folder)!r})
+        (completion,) = model.generate([[1, 2]], 2)
+        assert "transformers" not in sys.modules
+        assert completion.text is not None and model.generate([{{"role": "user", "content": "Hi"}}], 2)
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.download
+def test_granite_answers_a_question():
+    question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+    (completion,) = load(GRANITE).generate(question, 30, temperature=0)
+    assert "Paris" in completion.text and completion.finish_reason == "stop"
