@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base.core import set_eval_frame
+from paddle.base.core import AmpLevel, _get_amp_attrs, set_eval_frame
 from paddle.jit.marker import force_dynamic, unified
 
 from paddle_moe import extension, places
@@ -75,8 +75,12 @@ def call_kernel(name: str, *args: Any) -> Any:
 
 
 def call_reference(reference: Callable[..., Any], *args: Any) -> Any:
-    with places.as_default(places.place_of(args[0])), paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-        return reference(*args)
+    with places.as_default(places.place_of(args[0])):
+        # Entering `auto_cast` takes as long as a dozen ops.
+        if paddle.in_dynamic_mode() and not paddle.is_grad_enabled() and _get_amp_attrs()._amp_level == AmpLevel.O0:
+            return reference(*args)
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            return reference(*args)
 
 
 def without_backward(function: Callable[..., Any], *args: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe import extension, places
+from paddle_moe import copies, extension, places
 from paddle_moe.checkpoints.block import Block, find_blocks
 from paddle_moe.checkpoints.families import config_of, family_of, uses_bias
 from paddle_moe.checkpoints.files import CheckpointFiles
@@ -14,7 +14,7 @@ from paddle_moe.checkpoints.matrix import Matrix
 from paddle_moe.checkpoints.methods import encodings_of
 from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import check_int
-from paddle_moe.formats import FORMATS, Experts, WeightFormat
+from paddle_moe.formats import FORMATS, Experts, Stack, WeightFormat
 from paddle_moe.formats.fp8 import BLOCK
 
 # A stored kind, and another format that takes its tensors as they are.
@@ -120,9 +120,16 @@ class StoredLayer:
         specs = Experts.specs(weight_format, len(experts), self.config.hidden_size, len(width))
         stacks = specs.map(lambda spec: paddle.empty(*spec, device=self._device))
         for position, expert in enumerate(experts):
-            tensors = _in_format(weight_format, *self.matrices(expert, width)).named()
-            for name, stack in stacks.named().items():
-                stack[position : position + 1] = tensors[name].reshape([1, *stack.shape[1:]])
+            gate, up, down = (_in_format(weight_format, matrix) for matrix in self.matrices(expert, width))
+            with places.as_default(down["weight"].place):
+                for name, halves in stacks.gate_up.items():
+                    rows = halves.shape[1] // 2
+                    for half, tensors in enumerate((gate, up)):
+                        copies.write_rows(
+                            halves[position], half * rows, tensors[name].reshape([rows, *halves.shape[2:]])
+                        )
+                for name, stack in stacks.down.items():
+                    copies.write_rows(stack, position, down[name].reshape([1, *stack.shape[1:]]))
             if position % -(-len(experts) // _RELEASES) == 0:
                 self._weights.release()
         return stacks
@@ -132,15 +139,12 @@ def _decoded(gate: Matrix, up: Matrix, down: Matrix) -> tuple[paddle.Tensor, pad
     return paddle.concat([gate.decode(), up.decode()]), down.decode()
 
 
-def _in_format(weight_format: WeightFormat, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
-    kind = gate.kind
-    is_kept = kind in ("bf16", weight_format.name) or (kind, weight_format.name) in _COMPATIBLE
-    if is_kept and kind == up.kind == down.kind and gate.tensors[0].dtype == up.tensors[0].dtype:
-        stored = *(paddle.concat(halves) for halves in zip(gate.tensors, up.tensors, strict=True)), *down.tensors
-        if kind == "bf16":
-            return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in stored))
-        return Experts.among(dict(zip(Experts.names(weight_format), stored, strict=True)))
-    return Experts.quantize(weight_format, *(matrix.unsqueeze(0) for matrix in _decoded(gate, up, down)))
+def _in_format(weight_format: WeightFormat, matrix: Matrix) -> Stack:
+    """Its tensors, in any shapes."""
+    is_kept = matrix.kind == weight_format.name or (matrix.kind, weight_format.name) in _COMPATIBLE
+    if is_kept and matrix.tensors[0].dtype not in (paddle.float16, paddle.float32):
+        return dict(zip(weight_format.tensor_names, matrix.tensors, strict=True))
+    return weight_format.quantize((matrix.tensors[0] if matrix.kind == "bf16" else matrix.decode()).unsqueeze(0))
 
 
 def _part(name: str, part: range | None, size: int, multiple: int) -> range:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import paddle
 
 from paddle_moe import places
-from paddle_moe.backends.finite import check_finite
+from paddle_moe.backends.finite import check_finite, largest_magnitude
 from paddle_moe.formats import fp8, nvfp4
 from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.tensors import look_up
@@ -104,13 +104,15 @@ class Matrix(NamedTuple):
     def load(self, place: paddle.base.core.Place | None = None) -> "Matrix":
         """The same on `place` or the default device, checked to be finite. On the CPU it may be a view of its file."""
         place = place or places.default_place()
+        with places.as_default(self.tensors[0].place):
+            stored = [tensor.contiguous() for tensor in self.tensors]
+        if (codes := KINDS[self.kind].e4m3) is not None and largest_magnitude(stored[codes]) == 0x7F:
+            raise ValueError(f"{self.name} must be finite, but has a NaN")
         with places.as_default(place):
-            tensors = tuple(places.moved(tensor.contiguous(), place) for tensor in self.tensors)
-            for index, tensor in enumerate(tensors):
+            tensors = tuple(places.moved(tensor, place) for tensor in stored)
+            for tensor in tensors:
                 if tensor.is_floating_point():
                     check_finite(self.name, tensor)
-                elif index == KINDS[self.kind].e4m3 and ((tensor == 0x7F).any() or (tensor == 0xFF).any()):
-                    raise ValueError(f"{self.name} must be finite, but has a NaN")
         return self._replace(tensors=tensors)
 
     def decode(self) -> paddle.Tensor:

@@ -1,5 +1,7 @@
 """Sampling by sorting, with float64 sums. It spends its random numbers as the kernel does, so both draw alike."""
 
+import functools
+
 import paddle
 
 from paddle_moe.reference import philox
@@ -46,6 +48,11 @@ def _draw_order(rows: paddle.Tensor) -> paddle.Tensor:
     columns = paddle.ones_like(rows[0], "int64").cumsum() - 1
     tile_entries = (columns[-1] // (MAX_TILES * SHEET_ENTRIES) + 1) * SHEET_ENTRIES
     return (columns // tile_entries * 32 + columns // 4 % 32).argsort(stable=True)
+
+
+@functools.lru_cache(maxsize=4)
+def _known_draw_order(vocab: int) -> paddle.Tensor:
+    return _draw_order(paddle.empty([1, vocab], "float32"))
 
 
 def _find_entries(weights: paddle.Tensor, order: paddle.Tensor, uniforms: paddle.Tensor) -> paddle.Tensor:
@@ -131,7 +138,8 @@ def sample(
     floor = _keep(descending.take_along_axis(crossing, axis=1, broadcast=False), top_p < 1)
 
     # The first candidate that lies in the nucleus wins; if none does, the draw is from the nucleus itself.
-    uniforms, order = _row_uniforms(rows, seed, seeds, offsets), _draw_order(rows)
+    uniforms, is_eager = _row_uniforms(rows, seed, seeds, offsets), isinstance(rows, paddle.Tensor)
+    order = _known_draw_order(rows.shape[1]) if is_eager and rows.place.is_cpu_place() else _draw_order(rows)
     walked = paddle.gather(weights, order, axis=1)
     ids = _find_entries(_keep(walked, walked >= floor), order, uniforms[:, CANDIDATES:])
     candidates = _find_entries(walked, order, uniforms[:, :CANDIDATES])

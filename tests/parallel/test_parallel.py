@@ -3,9 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import paddle
@@ -19,8 +16,8 @@ from paddle_moe.parallel import collectives
 from paddle_moe.parallel.shard import MODES, Shard
 from paddle_moe.reference import messages as reference
 from paddle_moe.reference.messages import Payload, message_layout
-from tests.conftest import DEFAULT_DEVICE
-from tests.equipment import ROOT, gloo_worker
+from tests.equipment import gloo_worker
+from tests.equipment.launching import launch_on_gloo
 from tests.equipment.moe_cases import array, float_weights, random_routing, tokens
 from tests.equipment.op_checks import assert_same_bits
 from tests.equipment.parallel_cases import (
@@ -67,28 +64,9 @@ def save_checkpoint(folder, config):
 @pytest.fixture(scope="module", params=[2, 3, 4])
 def launched(request, tmp_path_factory):
     """The scenarios that each process passed. Paddle's gloo cannot make subgroups, so each size is launched alone."""
-    if DEFAULT_DEVICE != "cpu":
-        pytest.skip("the launcher chooses gloo only where there is no GPU")
     folder = tmp_path_factory.mktemp("gloo")
     save_checkpoint(folder / "model", SMALL)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    environment.pop("CUDA_VISIBLE_DEVICES", None)
-    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
-    command = [
-        *launcher,
-        "--nproc_per_node",
-        str(request.param),
-        "--log_dir",
-        folder / "logs",
-        gloo_worker.__file__,
-        folder,
-    ]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
-        try:
-            output = run.communicate(timeout=300)[0]
-        finally:
-            run.terminate()  # It passes this on to its workers.
-    assert run.returncode == 0, "".join(path.read_text() for path in folder.glob("failure*")) or output
+    launch_on_gloo(gloo_worker.__file__, request.param, folder)
     return [json.loads((folder / f"{process}.json").read_text()) for process in range(request.param)]
 
 
