@@ -20,7 +20,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 # The instantiations that a build for sm100 has; the stand-in takes no others.
 GEMMS = {
     (SCALINGS.index(scaling), OUTPUT_TYPES.index(output))
-    for path in extension.SOURCES.glob("tcgen05/*.cu")
+    for path in extension.SOURCES.glob("**/tcgen05/*.cu")
     for scaling, output in re.findall(r"<Scaling::k(\w+), FloatType::k(\w+)>", path.read_text())
 }
 
