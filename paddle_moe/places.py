@@ -1,6 +1,7 @@
 """Where tensors are, and how to work on a device that is not the default one."""
 
 import contextlib
+import threading
 from contextlib import AbstractContextManager
 
 import paddle
@@ -8,8 +9,63 @@ from paddle.base import framework
 from paddle.base.core import Place
 
 
+class _Turns:
+    """Paddle has one default device for all threads. Those that need the same one share it, and the others wait.
+
+    Attributes:
+        holders: The name of the device, for each thread that relies on it.
+        displaced: The user's own default, while another stands in for it.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.holders: dict[int, str] = {}
+        self.displaced: Place | None = None
+
+    def hold(self, name: str | None) -> None:
+        """In place of what this thread held. It lets go first, so two threads never wait for each other."""
+        with self.changed:
+            self.holders.pop(threading.get_ident(), None)
+            if not self.holders:
+                self._restore()
+                self.changed.notify_all()
+            if name is None:
+                return
+            self.changed.wait_for(lambda: set(self.holders.values()) <= {name})
+            self.holders[threading.get_ident()] = name
+            if name != str(current := framework._current_expected_place_()):
+                self.displaced = current if self.displaced is None else self.displaced
+                framework._set_expected_place(_place_named(name))
+
+    def _restore(self) -> None:
+        if self.displaced is not None:
+            framework._set_expected_place(self.displaced)
+            self.displaced = None
+
+
+_turns = _Turns()
+
+
+class _AsDefault(AbstractContextManager[None]):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._outer = _turns.holders.get(threading.get_ident())
+        if self._outer != self._name:
+            _turns.hold(self._name)
+
+    def __exit__(self, *_: object) -> None:
+        if self._outer != self._name:
+            _turns.hold(self._outer)
+
+
 def default_place() -> Place:
-    return framework._current_expected_place_()
+    """For this thread, whatever `as_default` has done for others."""
+    with _turns.changed:
+        if _turns.displaced is None or threading.get_ident() in _turns.holders:
+            return framework._current_expected_place_()
+        return _turns.displaced
 
 
 def place_of(tensor: paddle.Tensor) -> Place:
@@ -19,7 +75,11 @@ def place_of(tensor: paddle.Tensor) -> Place:
 
 def named(place: Place) -> Place:
     """The kind of place that Paddle's functions take. Some refuse a tensor's own kind, and others forget it."""
-    return paddle.device._convert_to_place(str(place)[len("Place(") : -1])
+    return _place_named(str(place))
+
+
+def _place_named(name: str) -> Place:
+    return paddle.device._convert_to_place(name[len("Place(") : -1])
 
 
 def synchronize(place: Place) -> None:
@@ -29,16 +89,13 @@ def synchronize(place: Place) -> None:
 
 
 def as_default(place: Place) -> AbstractContextManager[None]:
-    """Makes `place` the default device for a while.
+    """Makes `place` the default device for a while, once no other thread is in such a block for another.
 
     Paddle runs an eager op on the default GPU wherever its inputs are, and ignores the number in `device=`.
     """
-    name = str(place)
-    if name == str(default_place()):
-        return contextlib.nullcontext()
-    if "pinned" in name:
+    if "pinned" in (name := str(place)):
         raise ValueError(f'Tensors must be on a device, not in pinned memory ({name}): use .cpu() or .to("gpu").')
-    return framework._dygraph_place_guard(named(place))
+    return _AsDefault(name)
 
 
 def eagerly() -> AbstractContextManager[None]:

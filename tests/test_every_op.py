@@ -11,7 +11,7 @@ from tests.equipment import probes
 from tests.equipment.catalogue import ENTRIES, ORACLE, Call, Dice, everywhere, on_the_cpu, on_the_gpu
 from tests.equipment.catalogue.calls import BF16, assert_all_same_bits
 from tests.equipment.catalogue.rubbish import laid_out
-from tests.equipment.op_checks import assert_same_bits, to_numpy, to_paddle
+from tests.equipment.op_checks import assert_same_bits, to_numpy, to_paddle, useless_default_device
 from tests.equipment.tolerances import HALF, assert_within
 
 pytestmark = pytest.mark.cpu_kernels
@@ -51,7 +51,7 @@ def test_nothing_to_do(device, name):
 
 @on_the_gpu(lambda entry: picks("experts", "top_k")(entry) and "from_weights" not in entry.name)
 def test_any_number_of_experts(gpu, name):
-    width = 128 if "deepep" in name or "dispatch_fp8" in name else 16
+    width = 128 if re.search("deepep|dispatch_fp8|to_masked", name) else 16
     for experts, top_k in (3, 2), (20, 6), (384, 8), (896, 16):
         fixed = {"experts": experts, "top_k": top_k, "num_groups": 1, "hidden": width, "intermediate": 16}
         if experts < 100 or "low_latency" not in name:  # There the reference would run every expert.
@@ -133,6 +133,15 @@ def test_a_tensor_on_the_wrong_device_is_named(gpu, name):
         # The others are told to be where the first is.
         assert_refused(call, gpu, tensors | {key: to_paddle(value)}, ValueError, key if index else " is on ")
     assert_all_same_bits(call.run(gpu), expected)
+
+
+@on_the_cpu(lambda entry: not entry.name.startswith("FusedMoE"))
+def test_nothing_is_made_on_the_default_device(name):
+    for call in small(name), small(name, tokens=0), small(name, width=80):
+        expected, tensors = call.run("cpu"), call.upload("cpu")
+        with useless_default_device():
+            outputs = call.launch("cpu", tensors)
+        assert_all_same_bits(call.download(outputs), expected)
 
 
 @everywhere(lambda entry: small(entry.name).written)

@@ -21,6 +21,8 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from paddle_moe.checkpoints.hub import quiet_requests
+
 CONFIG, INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -110,7 +112,9 @@ class CheckpointFiles:
         """Where the files are. From the hub, it downloads all that match none of the patterns `without`."""
         if self._is_local:
             return Path(self.source)
-        return Path(huggingface_hub.snapshot_download(self.source, revision=self._revision, ignore_patterns=without))
+        with quiet_requests():
+            found = huggingface_hub.snapshot_download(self.source, revision=self._revision, ignore_patterns=without)
+        return Path(found)
 
     @property
     def shards(self) -> set[str]:
@@ -144,7 +148,8 @@ class CheckpointFiles:
             path = Path(self.source, name)
             return path if path.is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
+            with quiet_requests():
+                return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{self.source} is neither a folder nor a model that the hub lets you read"

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from paddle_moe.checkpoints import CheckpointFiles
+from paddle_moe.checkpoints.hub import quiet_requests
 
 _FILE = "tokenizer.json"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -37,7 +38,8 @@ class Tokenizer:
         from transformers import PreTrainedTokenizerFast
 
         try:
-            return PreTrainedTokenizerFast.from_pretrained(self._source, clean_up_tokenization_spaces=False)
+            with quiet_requests():
+                return PreTrainedTokenizerFast.from_pretrained(self._source, clean_up_tokenization_spaces=False)
         except Exception as error:  # `tokenizers` raises no narrower kind.
             raise ValueError(f"The tokenizer of {self._source} cannot be read: {error}") from error
 

@@ -74,14 +74,15 @@ def fp8_masked_experts(
 def _experts(
     x: Tensor | Operand, ids: Tensor, weights: Tensor, gate_up: Operand, down: Operand, expected_m: int | None
 ) -> Tensor:
-    config = _check_weights(gate_up, down)
+    first = x[0] if isinstance(x, (tuple, list)) and x else x
+    config = _check_weights(gate_up, down, first)
     if isinstance(x, (tuple, list)):
-        (tokens,) = _check_rows(x, ["tokens"], config, down[0])
+        (tokens,) = _check_rows(x, ["tokens"], config)
     else:
-        tokens, _ = check_tensor("x", x, (paddle.bfloat16,), ["tokens", config.hidden_size], down[0])
-    _, top_k = check_pairs("topk_ids", ids, down[0])
+        tokens, _ = check_tensor("x", x, (paddle.bfloat16,), ["tokens", config.hidden_size])
+    _, top_k = check_pairs("topk_ids", ids, first)
     check_tensor("topk_ids", ids, INDEX_TYPES, [tokens, top_k])
-    check_tensor("topk_weights", weights, (paddle.float32,), [tokens, top_k], down[0])
+    check_tensor("topk_weights", weights, (paddle.float32,), [tokens, top_k], first)
     if expected_m is not None:
         check_int("expected_m", expected_m, 1)
     if not (loaded := _for_fused_kernels(config, gate_up, down)):
@@ -95,10 +96,10 @@ def _experts(
 
 @untraced
 def _masked_experts(x: Operand, counts: Tensor, gate_up: Operand, down: Operand, expected_m: int) -> Tensor:
-    config = _check_weights(gate_up, down)
-    experts, capacity = _check_rows(x, [config.num_experts, "capacity"], config, down[0])
+    config = _check_weights(gate_up, down, check_codes_and_scales("x", x)[0])
+    experts, capacity = _check_rows(x, [config.num_experts, "capacity"], config)
     check_int("the capacity of x", capacity, 0, MAX_PAIRS // experts)
-    check_tensor("masked_m", counts, (paddle.int32,), [experts], down[0])
+    check_tensor("masked_m", counts, (paddle.int32,), [experts], x[0])
     check_int("expected_m", expected_m, 1)
     if (loaded := _for_fused_kernels(config, gate_up, down)) and loaded.backend is not Backend.PORTABLE:
         return calls.masked_experts((*x, counts), loaded, min(expected_m, capacity))
@@ -122,10 +123,10 @@ def _scale_columns(operand: Operand, depth: int) -> int:
     return -(-num_blocks(depth) // 4) if _is_packed(operand) else num_blocks(depth)
 
 
-def _check_rows(x: Operand, leading: list[int | str], config: MoEConfig, beside: Tensor) -> list[int]:
+def _check_rows(x: Operand, leading: list[int | str], config: MoEConfig) -> list[int]:
     codes, scales = check_codes_and_scales("x", x)
-    *axes, hidden = check_tensor("x's codes", codes, (FP8,), [*leading, config.hidden_size], beside)
-    check_tensor("x's scales", scales, SCALE_TYPES, [*axes, _scale_columns(x, hidden)], beside)
+    *axes, hidden = check_tensor("x's codes", codes, (FP8,), [*leading, config.hidden_size])
+    check_tensor("x's scales", scales, SCALE_TYPES, [*axes, _scale_columns(x, hidden)], codes)
     return axes
 
 
@@ -143,12 +144,13 @@ def _check_shapes(gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_sca
     return _config(hidden, width, experts, 1)
 
 
-def _check_weights(gate_up: Operand, down: Operand) -> MoEConfig:
+def _check_weights(gate_up: Operand, down: Operand, rows: object) -> MoEConfig:
     for name, tensor in zip(("gate_up", "gate_up_scale", "down", "down_scale"), (*gate_up, *down), strict=True):
         if isinstance(tensor, paddle.pir.Value):
             raise ValueError("These experts cannot be traced into a static graph: use to_static(full_graph=False).")
         if isinstance(tensor, Tensor) and not tensor._is_initialized():
             raise ValueError(f"{name} must hold weights, but has no memory")
+    check_tensor("down", down[0], (FP8,), None, rows if isinstance(rows, Tensor) else None)
     return _check_shapes(*gate_up, *down)
 
 

@@ -1,6 +1,7 @@
 """`from_pretrained` on checkpoints that their formats' own tools wrote, against those tools' results."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -362,6 +363,23 @@ def test_only_the_layer_s_shards_are_downloaded(saved, monkeypatch):
     FusedMoE.from_pretrained("someone/model", 1)
     names = ["model.safetensors.index.json", *(shard.name for shard in shards(saved, of_layer=True))]
     assert revisions == {"config.json": None} | dict.fromkeys(names, saved.name)
+
+
+@pytest.mark.parametrize(("root", "client", "shown"), [("INFO", 0, False), ("DEBUG", 0, True), ("INFO", "INFO", True)])
+def test_downloads_log_their_requests_only_if_asked(saved, monkeypatch, caplog, root, client, shown):
+    logger = logging.getLogger("httpx")
+
+    def download(_, name, revision):
+        logger.info("request")
+        logger.warning("trouble")
+        return saved / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    caplog.set_level(client, "httpx")
+    caplog.set_level(root)
+    checkpoints.CheckpointFiles("someone/model")
+    logger.info("the user's own")
+    assert caplog.messages == ["request"] * shown + ["trouble", "the user's own"]
 
 
 MEASURE_MEMORY = """

@@ -1,8 +1,12 @@
 """Exact conversions between NumPy and Paddle, and the checks that the operators' tests share."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import paddle
+import pytest
+from paddle.base import framework
 
 from paddle_moe import extension, timing
 from paddle_moe.checks import dtype_name
@@ -14,10 +18,9 @@ def to_paddle(array, device="cpu"):
     if array.dtype == ml_dtypes.float8_e4m3fn:
         if array.size == 0:
             return paddle.empty(array.shape, "float8_e4m3fn").to(device)
-        return paddle.to_tensor(array.view(np.uint8)).to(device, blocking=True).view("float8_e4m3fn")
-    return paddle.to_tensor(array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array).to(
-        device, blocking=True
-    )
+        return paddle.to_tensor(array.view(np.uint8), place="cpu").to(device, blocking=True).view("float8_e4m3fn")
+    bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    return paddle.to_tensor(bits, place="cpu").to(device, blocking=True)
 
 
 def to_numpy(tensor):
@@ -33,6 +36,25 @@ def assert_same_bits(actual, expected):
 
 def as_list(outputs):
     return list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
+
+
+class NamedPlace:
+    def __init__(self, name):
+        self.name = name
+
+    def __str__(self):
+        return f"Place({self.name})"
+
+
+@contextlib.contextmanager
+def useless_default_device():
+    """Paddle ignores which GPU an op's inputs, or its `device=`, name. Here the default one fails every use."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(framework, "_set_dygraph_tracer_expected_place", lambda place: None)
+        patch.setattr(framework, "_global_expected_place_", NamedPlace("gpu:0"))
+        with pytest.raises((TypeError, ValueError)):
+            paddle.zeros([1])
+        yield
 
 
 def poison_free_memory(device):

@@ -1,5 +1,6 @@
 """The FastDeploy plug-in under a stand-in for the engine."""
 
+import contextlib
 import subprocess
 import sys
 from types import SimpleNamespace as Bag
@@ -14,7 +15,7 @@ from tests.equipment.attention_oracle import rotary_table
 from tests.equipment.fastdeploy import stand_in
 from tests.equipment.fastdeploy.stand_in import Gate, engines_own, moe_layer, settings
 from tests.equipment.moe_cases import relative_error
-from tests.equipment.op_checks import assert_same_bits, replayed, to_numpy, to_paddle
+from tests.equipment.op_checks import assert_same_bits, replayed, to_numpy, to_paddle, useless_default_device
 
 BF16 = ml_dtypes.bfloat16
 EXPERTS, HIDDEN, TOKENS = 4, 256, 9
@@ -131,7 +132,8 @@ def test_deepseek_s_routing(engine):
 @pytest.mark.parametrize("kind", BOUNDS)
 def test_two_expert_parallel_ranks_add_up_to_the_layer(engine, device, kind, phase):
     layers, values = zip(*(moe_layer(engine, kind, *matrices(), device, 2, rank) for rank in range(2)), strict=True)
-    parts = [getattr(layer.quant_method, f"apply_ep_{phase}")(layer, *inputs(device)) for layer in layers]
+    with useless_default_device() if device == "cpu" else contextlib.nullcontext():
+        parts = [getattr(layer.quant_method, f"apply_ep_{phase}")(layer, *inputs(device)) for layer in layers]
     total = sum(to_numpy(part).astype(np.float32) for part in parts)
     assert_is_the_layer(total, [np.concatenate(each) for each in zip(*values, strict=True)], kind)
 

@@ -10,18 +10,10 @@ from paddle_moe import FP8Linear, Linear, extension, places
 from paddle_moe.layers.quantized import QuantizedLayer
 from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, blank, filled, parent_of, state_of
 from tests.equipment.moe_cases import array, make_layer, tokens
-from tests.equipment.op_checks import assert_same_bits
+from tests.equipment.op_checks import NamedPlace, assert_same_bits, useless_default_device
 
 pytestmark = pytest.mark.cpu_kernels
 every_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-class NamedPlace:
-    def __init__(self, name):
-        self.name = name
-
-    def __str__(self):
-        return f"Place({self.name})"
 
 
 @pytest.fixture
@@ -64,16 +56,11 @@ def test_a_failed_move_off_a_full_gpu_loses_nothing(gpu, kind, copies_as_on_a_fu
 
 
 @every_kind
-def test_nothing_is_made_on_the_default_device(kind, monkeypatch):
-    """Paddle ignores which GPU an op's inputs, or its `device=`, name. Here the default one fails every use."""
+def test_nothing_is_made_on_the_default_device(kind):
     like, x, state = filled(kind, "cpu"), tokens(CONFIG, 5), state_of(kind)
     expected = like(x)
     linear = paddle.nn.Linear(144, expected.shape[1])
-    with monkeypatch.context() as patch:
-        patch.setattr(framework, "_set_dygraph_tracer_expected_place", lambda place: None)
-        patch.setattr(framework, "_global_expected_place_", NamedPlace("gpu:0"))
-        with pytest.raises((TypeError, ValueError)):
-            paddle.zeros([1])
+    with useless_default_device():
         if isinstance(like, Linear):
             layer = Linear.from_linear(linear, weight_format=like.weight_format)
         else:

@@ -12,6 +12,7 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.integrations.fastdeploy.engine import Engine, first_reason
 from paddle_moe.integrations.fastdeploy.weights import Bf16, BlockFp8, Int8, Nvfp4, Repacked
+from paddle_moe.ops.placement import beside_first_tensor
 
 _FP8_METHODS = ("BlockWiseFP8MoEMethod", "DeepGemmFusedMoeMethod")
 _REPACKED: dict[tuple[str, str | None], type[Repacked]] = {
@@ -183,7 +184,7 @@ class ExpertParallel:
 
 
 def _as(dtype: paddle.dtype, x: paddle.Tensor) -> paddle.Tensor:
-    return x if x.dtype == dtype else x.astype(dtype)
+    return x if x.dtype == dtype else beside_first_tensor(paddle.cast)(x, dtype)
 
 
 def _logits(gate: Any, x: paddle.Tensor) -> paddle.Tensor:
@@ -209,4 +210,4 @@ def _through(projection: Any, x: paddle.Tensor) -> paddle.Tensor:
 
 def _finish(routed: paddle.Tensor, projection: Any, shared: paddle.Tensor | None) -> paddle.Tensor:
     routed = _through(projection, routed)
-    return routed if shared is None else routed + shared
+    return routed if shared is None else beside_first_tensor(paddle.add)(routed, shared)

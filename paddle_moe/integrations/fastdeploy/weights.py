@@ -63,8 +63,10 @@ class Repacked(ABC):
         return self.packed(layer).experts(x, ids, weights)
 
     def masked_experts(self, layer: Any, x: Any, counts: paddle.Tensor, usual_rows: int) -> paddle.Tensor:
-        ids = groups_of_rows(x, counts).unsqueeze(1)
-        return self.packed(layer).experts(x, ids, paddle.ones(ids.shape, "float32"))
+        with places.as_default(x.place):
+            ids = groups_of_rows(x, counts).unsqueeze(1)
+            weights = paddle.ones(ids.shape, "float32")
+        return self.packed(layer).experts(x, ids, weights)
 
     def packed(self, layer: Any) -> FusedMoE:
         # The parameters have memory again only if the engine has loaded new weights.
