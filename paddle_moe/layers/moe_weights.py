@@ -10,6 +10,7 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import FORMATS, Experts, TensorSpec, WeightFormat
 from paddle_moe.layers.quantized import QuantizedLayer
+from paddle_moe.layers.rank_state import BOUNDS
 from paddle_moe.layers.state import State
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.parallel.shard import Shard
@@ -17,7 +18,7 @@ from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router, join_terms, split_terms
 
 ROUTER, BIAS, SHARED = "gate.weight", "gate.e_score_correction_bias", "shared_experts."
-ACTIVATION_SCALES, BOUNDS = "activation_scales", "shard_bounds"
+ACTIVATION_SCALES = "activation_scales"
 
 
 def router_specs(config: MoEConfig) -> dict[str, TensorSpec]:
@@ -40,6 +41,7 @@ class MoeWeights(QuantizedLayer):
     def __init__(self, shard: Shard, weight_format: str, backend: str, state: State | None) -> None:
         super().__init__(weight_format, backend)
         self.config, self.shard, self._has_router = shard.config, shard, state is None or ROUTER in state
+        self._split_over = shard.group
         self._fill(state)
 
     def _state_specs(self) -> dict[str, TensorSpec]:

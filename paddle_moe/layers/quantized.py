@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.distributed.communication.group import Group
 from paddle.pir import Value
 
 from paddle_moe import places
@@ -17,6 +18,7 @@ from paddle_moe.backends.finite import check_finite
 from paddle_moe.checks import FLOAT_TYPES, check_tensor
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend
 from paddle_moe.formats import FORMATS, TensorSpec, format_named
+from paddle_moe.layers import rank_state
 from paddle_moe.layers.state import ParentLoad, State, as_stored, overwrite
 from paddle_moe.layers.watch import Watch, counting_writes
 
@@ -32,6 +34,7 @@ class QuantizedLayer(paddle.nn.Layer):
         super().__init__()
         self.weight_format, self.backend, self._requested_backend = format_named(weight_format).name, "", backend
         self._watches: list[Watch] = []
+        self._split_over: Group | None = None  # if it is one rank's part of a whole
 
     def _state_specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
@@ -186,10 +189,19 @@ class QuantizedLayer(paddle.nn.Layer):
         entries = (
             self._lend() if use_hook else ParentLoad(self._state_specs(), self._load, structured_name_prefix).slots
         )
+        for tensor in entries.values() if use_hook and self._split_over is not None else ():
+            rank_state.refusing_distributed_checkpoints(tensor)
         destination.update((structured_name_prefix + name, entry) for name, entry in entries.items())
         for hook in self._state_dict_hooks.values() if use_hook else ():
             destination = hook(destination) or destination
         return destination
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """What `paddle.distributed.save_state_dict` and `load_state_dict` take."""
+        if self._split_over is None:
+            return super().sharded_state_dict(structured_name_prefix)
+        self._load_writes()
+        return rank_state.by_rank(self._lend(), self._split_over, structured_name_prefix)
 
     def _lend(self) -> State:
         state, on_drop = self._plain_state(), weakref.WeakMethod(self._on_drop)

@@ -56,6 +56,8 @@ class DecoderLayer(paddle.nn.Layer):
         self.o_proj, self.mlp_norm, self.mlp = o_proj, mlp_norm, mlp
         self._split, self._scale = split, config.residual_scale
         self._mlp_is_whole = len(split.dense_width) == config.dense_width
+        for linear in qkv_proj, o_proj, *(() if self._mlp_is_whole else mlp.children()):
+            linear._split_over = split.group
 
     def forward(
         self, h: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, following: Linear | None, kept_rows: Tensor | None

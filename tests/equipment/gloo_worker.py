@@ -7,11 +7,14 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
 
 from paddle_moe import FusedMoE
+from paddle_moe.parallel.shard import Shard
 from tests.equipment.moe_cases import array
+from tests.equipment.op_checks import assert_same_bits
 from tests.equipment.parallel_cases import (
     SCARCE,
     UNEVEN,
@@ -21,6 +24,7 @@ from tests.equipment.parallel_cases import (
     skewed_routing,
     whole_layer,
 )
+from tests.equipment.played_ranks import played_groups
 
 
 def agreement(group, parallel, checkpoint):
@@ -44,6 +48,27 @@ def loading(group, parallel, checkpoint):
     assert_agrees(again(x), FusedMoE.from_pretrained(checkpoint, 0, "fp8")(x))
 
 
+def distributed_checkpoints(group, parallel, checkpoint):
+    for weight_format in "fp8", "nvfp4":
+        options = {"weight_format": weight_format, "group": group, "parallel": parallel}
+        layer = FusedMoE.from_weights(UNEVEN, **constructor_arguments(UNEVEN) | options)
+        model, blank = (paddle.nn.Sequential(each) for each in (layer, FusedMoE(UNEVEN, **options)))
+        folder = str(checkpoint.parent / f"{parallel}-{weight_format}")
+        with pytest.raises(ValueError, match="sharded_state_dict"):
+            dist.save_state_dict(model.state_dict(), folder)
+        dist.save_state_dict(model.sharded_state_dict(), folder)
+        dist.barrier()
+        dist.load_state_dict(blank.sharded_state_dict(), folder)
+        for name, tensor in blank.state_dict().items():
+            assert_same_bits(tensor, model.state_dict()[name])
+        x = batch(UNEVEN, parallel, layer.shard.group.rank)
+        assert_same_bits(blank(x), model(x))
+    assert "Tensor(" in str(layer.state_dict()["shard_bounds"])
+    one_of_eight = FusedMoE(UNEVEN, _shard=Shard.of(UNEVEN, played_groups(8)[dist.get_rank()], parallel))
+    with pytest.raises(KeyError, match="_of_8"):
+        dist.load_state_dict(one_of_eight.sharded_state_dict("0."), folder)
+
+
 def disagreement(group, parallel, checkpoint):
     odd = dist.get_rank() == dist.get_world_size() - 1
     with pytest.raises(ValueError, match="top_k must be the same on all ranks, but is 2 on rank 0 and 1 on rank"):
@@ -52,7 +77,7 @@ def disagreement(group, parallel, checkpoint):
         FusedMoE.from_pretrained(checkpoint, 7 if odd else 0, "fp8", group=group, parallel=parallel)
 
 
-SCENARIOS = [agreement, loading, disagreement]
+SCENARIOS = [agreement, loading, distributed_checkpoints, disagreement]
 
 if __name__ == "__main__":
     folder, passed, everyone = Path(sys.argv[1]), [], dist.init_parallel_env()

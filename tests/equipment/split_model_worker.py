@@ -39,6 +39,12 @@ def results_of(folder, parallel, is_last):
     )
     updated.load_weights(safetensors.paddle.load_file(folder / "ernie-1/model.safetensors"))
     results["updated"], results["fresh"] = updated(IDS).numpy(), fresh(IDS).numpy()
+    blank, saved = CausalLM.from_config(folder / "ernie", "int8", "fp8", parallel=parallel), str(folder / parallel)
+    results["plain state dict"] = refusal(lambda: dist.save_state_dict(fresh.decoder.layers[0].state_dict(), saved))
+    dist.save_state_dict(fresh.sharded_state_dict(), saved, save_replicas=True)  # Paddle shares copies only on GPUs.
+    dist.barrier()
+    dist.load_state_dict(blank.sharded_state_dict(), saved)
+    results["restored"] = blank(IDS).numpy()
     results["weights"] = sum(int(each.size) for layer in model.decoder.layers for each in layer.buffers())
     return results
 

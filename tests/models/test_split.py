@@ -64,6 +64,11 @@ def test_each_rank_takes_its_part_of_new_weights(ranks):
     assert all((results["updated"] == results["fresh"]).all() for results in ranks)
 
 
+def test_a_distributed_checkpoint_keeps_each_rank_s_part(ranks):
+    for results in ranks:
+        assert (results["restored"] == results["fresh"]).all() and "sharded_state_dict" in results["plain state dict"]
+
+
 def test_heads_that_cannot_be_divided_are_refused():
     with pytest.raises(ValueError, match="must divide the 4 query heads"):
         Split.of(load("smooth").config, played_groups(3)[0], "tensor")
