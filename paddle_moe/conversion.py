@@ -1,16 +1,21 @@
-"""Replaces the MoE blocks of a PaddleFormers model."""
+"""Replaces the MoE blocks of a PaddleFormers model, and gives it new weights."""
 
+import functools
 from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_moe import places
+from paddle_moe.backends.finite import check_finite
 from paddle_moe.checkpoints import StoredLayer
-from paddle_moe.checks import check_choice
+from paddle_moe.checks import FLOAT_TYPES, check_choice
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import FORMATS
 from paddle_moe.layers.fused_moe import FusedMoE
-from paddle_moe.layers.state import State
+from paddle_moe.layers.quantized import QuantizedLayer
+from paddle_moe.layers.state import State, overwrite
+from paddle_moe.layers.updates import Given, Pairs, Use, WeightNames, here, write_moe
+from paddle_moe.router import join_terms
 
 
 class FusedMoEWithLogits(FusedMoE):
@@ -76,6 +81,49 @@ class _BlockWeights:
         """The block keeps its tensors until it is replaced."""
 
 
+class _WeightLoader:
+    """A converted model's `load_weights`. It goes by the names and shapes of the model's former state dict."""
+
+    def __init__(self, model: paddle.nn.Layer, settings_by_block: dict[str, dict[str, Any]]) -> None:
+        self._model, self._settings_by_block = model, settings_by_block
+
+    def __call__(self, pairs: Pairs) -> None:
+        """Write float tensors into the model's own memory. A wrong name or shape raises before any is written."""
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            for path, given in self._names.by_layer(pairs).items():
+                layer = self._model.get_sublayer(path)
+                if path in self._settings_by_block:
+                    _write_block(layer, given)
+                    continue
+                for use, name, tensor in given:
+                    check_finite(name, tensor)
+                    with places.as_default((target := getattr(layer, use.detail)).place):
+                        overwrite(target.detach(), here(tensor).contiguous())
+
+    @functools.cached_property
+    def _names(self) -> WeightNames:
+        names = WeightNames(in_out=True)
+        for path, layer in self._model.named_sublayers(include_self=True, remove_duplicate=False):
+            if path in self._settings_by_block:
+                names.add_moe(f"{path}.", path, self._settings_by_block[path], layer.config)
+            elif not isinstance(layer, QuantizedLayer):
+                for key, tensor in (layer._parameters | layer._buffers).items():
+                    if tensor is not None and tensor.dtype in FLOAT_TYPES:
+                        names.add(f"{path}.{key}".removeprefix("."), tensor.shape, Use(path, "plain", key))
+        return names
+
+
+def _write_block(layer: FusedMoE, given: Given) -> None:
+    layer._load_writes()
+    with places.as_default(place := layer._anchor().place):
+        try:
+            write_moe(layer, given)
+        finally:
+            if isinstance(layer, FusedMoEWithLogits):
+                overwrite(layer.router_weight, join_terms(layer._buffers["router_terms"]))
+            places.synchronize(place)  # Kernels read their weights before they wait for others.
+
+
 def _open_block(name: str, block: paddle.nn.Layer) -> StoredLayer:
     for key in _PARALLEL_SIZES:
         if (size := getattr(block.config, key, None) or 1) > 1:
@@ -94,6 +142,7 @@ def convert(model: paddle.nn.Layer, weight_format: str = "fp8", backend: str = "
     """Replace the MoE blocks of a PaddleFormers ERNIE-4.5, Qwen3-MoE or DeepSeek-V3 model, in place, for inference.
 
     Every block is checked before any is replaced. Each new layer is on the device of the block that it replaces.
+    The model gains `load_weights(pairs)`, which takes float tensors of its former state dict.
 
     Returns:
         The new layers, by their names in `model`.
@@ -115,10 +164,11 @@ def convert(model: paddle.nn.Layer, weight_format: str = "fp8", backend: str = "
         converted = any(isinstance(layer, FusedMoE) for layer in model.sublayers())
         cause = "is already converted" if converted else f"holds no {' or '.join(_KINDS)}"
         raise ValueError(f"There is nothing to convert: {type(model).__name__} {cause}.")
-    replaced = {}
+    replaced, settings = {}, {name: stored.settings for name, _, stored in pending}
     while pending:  # Popping frees each old block before the next new one is made.
         name, replacement, stored = pending.pop(0)
         layer = replaced[name] = replacement._from_stored(stored, weight_format, backend)
         layer.training = model.training
         model.set_sublayer(name, layer)
+    model.load_weights = _WeightLoader(model, settings)
     return replaced

@@ -1,5 +1,6 @@
 """`convert`, and the checkpoints that PaddleFormers writes."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -58,6 +59,47 @@ def test_a_block_is_replaced_on_its_own_device(device):
     y, logits = model(x)
     assert_same_bits(y, expected(x))
     assert logits.shape == [9, QWEN.num_experts]
+
+
+def converted(device, gain=1):
+    """A model, and its former state dict."""
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 6).to(device), Qwen3MoeSparseMoeBlock(device))
+    for parameter in model.parameters():
+        parameter.set_value((parameter.detach() * gain).to(device))
+    former = model.state_dict()
+    convert(model)
+    return model, former
+
+
+def test_new_weights_are_written_in_place(device):
+    (model, _), (trainer, former), x = converted(device), converted(device, -2), tokens(QWEN, 9).to(device)
+    twin, tensors = copy.deepcopy(model), [*model.parameters(), *model.buffers()]
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    twin.load_weights({"0.weight": former["0.weight"]})
+    assert (model[0].weight != twin[0].weight).any()
+    for name, tensor in former.items():
+        model.load_weights([(name, tensor.astype("float32").cpu())])
+    assert [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())] == addresses
+    for actual, expected in zip([*model[1](x), model[0].weight], [*trainer[1](x), trainer[0].weight], strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("1.router_terms", 1.0, "no weight named"),
+        ("1.experts.down_proj", 1.0, "down_proj must have shape"),
+        ("0.weight", 1.0, "0.weight must have shape"),
+        ("0.bias", float("nan"), "0.bias must be finite"),
+    ],
+)
+def test_wrong_new_weights_change_nothing(name, value, message):
+    (model, _), (_, former), wrong = converted("cpu"), converted("cpu", -2), {name: paddle.full([6], value)}
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    with pytest.raises(ValueError, match=message):
+        model.load_weights(wrong if "finite" in message else former | wrong)
+    for key, tensor in model.state_dict().items():
+        assert_same_bits(tensor, before[key])
 
 
 def test_a_block_that_is_not_finite_stops_it_before_any_is_replaced():

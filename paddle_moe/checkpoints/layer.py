@@ -35,7 +35,7 @@ class StoredLayer:
     def __init__(
         self, weights: Weights, prefix: str, device: paddle.base.core.Place | None = None, modality: str = "text"
     ) -> None:
-        settings = weights.settings
+        self.settings = settings = weights.settings
         with blaming_settings(weights):
             self.config, self._uses_bias = config_of(settings, modality), uses_bias(settings)
             configs = {name: config_of(settings, name) for name in family_of(settings).modalities or [modality]}

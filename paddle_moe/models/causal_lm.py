@@ -20,6 +20,7 @@ from paddle_moe.dispatch import untraced
 from paddle_moe.formats import FORMATS
 from paddle_moe.layers.fused_moe import FusedMoE
 from paddle_moe.layers.linear import LINEAR_FORMATS, Linear
+from paddle_moe.layers.updates import Pairs
 from paddle_moe.models import prompts as prompting
 from paddle_moe.models.assembly import assemble
 from paddle_moe.models.blocks import BLOCK_SIZE, blocks_for
@@ -213,13 +214,13 @@ class CausalLM(paddle.nn.Layer):
                 )
             return job.run(runner, self._limits.max_batch, self._limits.step_tokens)
 
-    def load_weights(self, pairs: Iterable[tuple[str, paddle.Tensor]] | Mapping[str, paddle.Tensor]) -> None:
+    def load_weights(self, pairs: Pairs) -> None:
         """Quantise float tensors, under the checkpoint's names, into the model's own memory.
 
         They may come in any order and over several calls. A wrong name or shape raises before any is written.
         """
         with self._taking_turn():
-            self._updater.write(self.decoder, pairs.items() if isinstance(pairs, Mapping) else pairs)
+            self._updater.write(self.decoder, pairs)
 
     def release_cache(self) -> None:
         """Give back the memory of the KV cache and the graphs. The next call makes them again."""

@@ -114,6 +114,23 @@ def test_a_converted_model_is_saved_and_loaded(tmp_path, weight_format, bound):
     np.testing.assert_array_equal(logits(other), logits(model))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "weight_format"),
+    [("qwen", {}, "fp8"), ("qwen", {"fd_fallback": True}, "bf16"), ("deepseek", {}, "nvfp4"), ("ernie", {}, "int8")],
+)
+def test_a_converted_model_takes_its_trainer_s_weights(family, changes, weight_format):
+    model, trainer = make_model(family, **changes), make_model(family, seed=1, **changes)
+    convert(model, weight_format)
+    addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+    pairs = list(trainer.state_dict().items())[::-1]
+    for start in range(0, len(pairs), 7):
+        model.load_weights(pairs[start : start + 7])
+    assert [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())] == addresses
+    convert(trainer, weight_format)
+    for name, tensor in trainer.state_dict().items():
+        assert model.state_dict()[name].numpy().tobytes() == tensor.numpy().tobytes(), name
+
+
 def test_a_checkpoint_with_separate_paddle_matrices_loads(tmp_path):
     model = make_model("deepseek", scoring_func="sigmoid", topk_method="noaux_tc")
     model.save_pretrained(str(tmp_path), save_to_hf=False, safe_serialization=True, save_checkpoint_format="naive")

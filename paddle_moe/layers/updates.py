@@ -1,0 +1,106 @@
+"""A trainer's named float tensors on their way into a model: where each name goes, and the writes of MoE layers."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_moe import places
+from paddle_moe.checkpoints.families import family_of, uses_bias
+from paddle_moe.checkpoints.family_rows import STACKED
+from paddle_moe.checks import FLOAT_TYPES, check_tensor
+from paddle_moe.config import MoEConfig
+from paddle_moe.layers import expert_writes
+from paddle_moe.layers.moe_weights import MoeWeights
+
+Pairs = Iterable[tuple[str, paddle.Tensor]] | Mapping[str, paddle.Tensor]
+
+
+class Use(NamedTuple):
+    """Where a tensor goes: the path of a layer in the model, and its role there."""
+
+    path: str
+    role: str
+    detail: Any = None
+
+
+# A layer's tensors, as [out, in], each with its name.
+Given = list[tuple[Use, str, paddle.Tensor]]
+
+
+class _Entry(NamedTuple):
+    shape: list[int]  # as given
+    is_transposed: bool
+    uses: list[Use]
+
+
+class WeightNames:
+    """With `in_out`, matrices come as [in, out], as in Paddle."""
+
+    def __init__(self, in_out: bool) -> None:
+        self._in_out, self._entries = in_out, dict[str, _Entry]()
+
+    def add(self, name: str, shape: Iterable[int], use: Use, is_matrix: bool = False) -> None:
+        """A matrix's `shape` ends in [out, in]. A name may have several uses."""
+        shape, is_transposed = list(shape), is_matrix and self._in_out
+        given = [*shape[:-2], *shape[:-3:-1]] if is_transposed else shape
+        self._entries.setdefault(name, _Entry(given, is_transposed, [])).uses.append(use)
+
+    def add_moe(self, prefix: str, path: str, settings: dict[str, Any], config: MoEConfig) -> None:
+        """The names of the family's checkpoints, and those that `transformers` and Paddle give the same weights."""
+        family = family_of(settings)
+        count, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
+        names: dict[str, tuple[list[int], str, Any]] = {}
+        for name in family.router:
+            names[name] = [count, hidden], "router", None
+        for name in family.bias:
+            names[name] = [count], "selection bias", uses_bias(settings)
+        for gate_up, down in filter(None, (family.stacked, STACKED)):
+            names[gate_up] = [count, 2 * width, hidden], "routed", (False, 0, 2 * count)
+            names[down] = [count, hidden, width], "routed", (True, 0, count)
+        mlps = [(f"experts.{expert}", "routed", expert, width) for expert in range(count)]
+        if config.shared_intermediate_size:
+            mlps.append((family.shared[0], "shared", 0, config.shared_intermediate_size))
+        for mlp, role, expert, own_width in mlps:
+            gate, up, down = (f"{mlp}.{projection}.weight" for projection in family.projections)
+            names[gate] = [own_width, hidden], role, (False, 2 * expert, 1)
+            names[up] = [own_width, hidden], role, (False, 2 * expert + 1, 1)
+            names[down] = [hidden, own_width], role, (True, expert, 1)
+            if self._in_out:
+                names[f"{mlp}.up_gate_proj.weight"] = [2 * own_width, hidden], role, (False, 2 * expert, 2)
+        for name, (shape, role, detail) in names.items():
+            self.add(prefix + name, shape, Use(path, role, detail), is_matrix=role != "selection bias")
+
+    def by_layer(self, pairs: Pairs) -> dict[str, Given]:
+        """Checks every name, dtype and shape."""
+        found: dict[str, Given] = collections.defaultdict(list)
+        for name, tensor in dict(pairs).items():
+            if (entry := self._entries.get(name)) is None:
+                raise ValueError(f"The model has no weight named {name!r}")
+            is_row = entry.uses[0].role == "selection bias" and getattr(tensor, "ndim", 1) == 2
+            check_tensor(name, tensor, FLOAT_TYPES, [1, *entry.shape] if is_row else entry.shape)
+            tensor = tensor if tensor.stop_gradient else tensor.detach()
+            for use in entry.uses:
+                found[use.path].append((use, name, tensor.mT if entry.is_transposed else tensor))
+        return found
+
+
+def write_moe(layer: MoeWeights, given: Given) -> None:
+    """The layer's device must be the default one. The caller waits for it afterwards."""
+    stacks: dict[str, tuple[list, list]] = collections.defaultdict(lambda: ([], []))
+    for use, name, tensor in given:
+        if use.role == "router":
+            expert_writes.write_router(layer, name, here(tensor))
+        elif use.role == "selection bias":
+            if use.detail:
+                expert_writes.write_selection_bias(layer, name, here(tensor))
+        else:
+            is_down, first, count = use.detail
+            stacks[use.role][is_down].append(expert_writes.Matrices(first, count, name, tensor))
+    for role, (gate_up, down) in stacks.items():
+        expert_writes.write_experts(layer, role == "shared", gate_up, down)
+
+
+def here(tensor: paddle.Tensor) -> paddle.Tensor:
+    return places.moved(tensor, places.default_place())
