@@ -241,7 +241,8 @@ class CausalLM(paddle.nn.Layer):
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}")
         end_ids = set() if ignore_eos else set(self.end_token_ids)
-        if stop_token_ids is not None and len(listed := list(stop_token_ids)):
+        listed = list(stop_token_ids) if isinstance(stop_token_ids, Iterable) else stop_token_ids
+        if listed not in (None, []):
             end_ids.update(prompting.as_ids("stop_token_ids", listed, self.config.vocab_size).tolist())
         return stops, end_ids | self.tokenizer.special_ids(stops) if stops else end_ids
 

@@ -103,8 +103,8 @@ class StoredWeights:
 
 def _owned(tensor: paddle.Tensor) -> paddle.Tensor:
     """On the default device, and no longer a view of a file."""
-    place = places.default_place()
-    return tensor.clone() if isinstance(place, paddle.CPUPlace) else places.moved(tensor, place)
+    tensor = places.moved(tensor, places.default_place())
+    return tensor.clone() if tensor.place.is_cpu_place() else tensor
 
 
 def _floats(piece: Piece, matrix: Matrix) -> paddle.Tensor:

@@ -203,6 +203,7 @@ def test_an_answer_ends_at_max_length(make):
         ([[1]], {"n": 0}, "n must"),
         ([[1]], {"logprobs": 5}, "logprobs"),
         ([[1]], {"stop": [""]}, "stop"),
+        ([[1]], {"stop_token_ids": 5}, "stop_token_ids must be a list"),
         ([[1]], {"stop_token_ids": [VOCAB]}, "stop_token_ids"),
     ],
 )
