@@ -74,8 +74,9 @@ def test_every_launch_has_a_shape_that_the_gpu_takes(launches, gpu):
 
 
 def test_static_graphs_launch_what_eager_calls_do():
-    # Parallel layers refuse a whole graph. The type is fixed since Paddle's CPU kernels lack float16.
-    traceable = names("gpu", lambda entry: entry.only_kernels and not re.search("parallel|deepep", entry.name))
+    # These refuse a whole graph. The type is fixed since Paddle's CPU kernels lack float16.
+    eager_only = "parallel|deepep|^fp8_(masked_)?experts"
+    traceable = names("gpu", lambda entry: entry.only_kernels and not re.search(eager_only, entry.name))
     jobs = dry_run.jobs_for([(name, 0, {"dtype": "bfloat16"}) for name in traceable], ["sm89", "sm90", "sm100"])
     for job, result in results_of([job._replace(static=True) for job in jobs]):
         # A graph may reorder ops that do not depend on each other.
