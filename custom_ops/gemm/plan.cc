@@ -23,6 +23,7 @@ int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
 SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
   int columns = kNarrowestTile;
   while (columns < kWidestTile && CountSmallTiles(problem, columns) > num_sms) columns *= 2;
+  if (problem.batch_invariant) return {columns, 1};  // The width of a tile changes no bits.
   // Adding slices takes as long as about ten stages. Clusters of four cannot reach every SM, so they leave some spare.
   const int64_t tiles = CountSmallTiles(problem, kNarrowestTile);
   const int blocks = problem.weights.depth / kScaleBlock;
@@ -63,10 +64,11 @@ StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, 
   return best;
 }
 
-PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms) {
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
+                                  int num_sms) {
   const int row_tiles = CeilDiv(num_rows, kPackedDenseRows), tile_rows = RoundUp(CeilDiv(num_rows, row_tiles), 16);
   // A slice writes as many bytes as about `tile_rows / 32` steps of bf16 weights take, and they are read again.
-  const int slices = std::max<int64_t>(num_sms / (int64_t{row_tiles} * panels), 1);
+  const int slices = batch_invariant ? 1 : std::max<int64_t>(num_sms / (int64_t{row_tiles} * panels), 1);
   const int slice_steps = std::min(std::max(CeilDiv(steps, slices), 2 + tile_rows / 32), steps);
   const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
   return {tile_rows, std::min(fitting, 8), CeilDiv(steps, slice_steps), slice_steps};
@@ -76,7 +78,7 @@ GemmPlan PlanGemm(const GroupedProblem& problem, int num_sms) {
   const RowGroups& rows = problem.rows;
   const bool dense = rows.layout == RowLayout::kDense, contiguous = rows.layout == RowLayout::kContiguous;
   if (problem.backend != Backend::kSm90) return {GemmPlan::kPortable, {}, {kSegmentRows}, true};
-  if (dense && CountSmallTiles(problem, kWidestTile) <= 2 * num_sms)
+  if (dense && (problem.batch_invariant || CountSmallTiles(problem, kWidestTile) <= 2 * num_sms))
     return {GemmPlan::kSmall, PlanSmallTiles(problem, num_sms)};
   // Contiguous groups bring up to a segment of padding each.
   const int usual_rows =

@@ -26,7 +26,8 @@ struct LinearParams {
   Fp8Weights fp8;
   PackedProduct packed;  // in their place for a packed format
   LinearEpilogue epilogue;
-  ByteRange prefetch;  // for L2 to fetch meanwhile
+  ByteRange prefetch;    // for L2 to fetch meanwhile
+  bool batch_invariant;  // A row's bits do not depend on the number of rows.
 };
 
 struct LinearPlan {

@@ -30,6 +30,8 @@ struct RouterParams {
   void* normalized;    // like the input; given with the norm
   ByteRange early[2];  // for L2 to fetch while the previous kernel ends
 
+  bool batch_invariant;  // A token's bits do not depend on the number of tokens.
+
   __host__ __device__ int input_terms() const { return int(input_type) + 1; }
 };
 
@@ -42,7 +44,7 @@ void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logit
 
 // For a few tokens, a block multiplies one of them by a few experts. A thread holds 16 values of the token.
 inline bool RoutesByGemv(const RouterParams& params) {
-  return params.num_tokens <= Knob("gemv_tokens", 8) && params.hidden <= 16 * 512;
+  return !params.batch_invariant && params.num_tokens <= Knob("gemv_tokens", 8) && params.hidden <= 16 * 512;
 }
 
 // The logits alone, [num_tokens, num_experts padded to a multiple of 4].
