@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ struct Gpu {
 std::vector<Gpu> gpus;
 int current = 0;
 std::ostringstream events;  // a line of JSON for each
+std::mutex events_mutex;    // A static graph runs its CPU ops on several threads.
 
 // Libraries register their kernels before this file's variables are sure to exist.
 std::map<const void*, std::string>& KernelNames() {
@@ -44,6 +46,7 @@ CUresult EncodeTensorMap(CUtensorMap*, CUtensorMapDataType type, cuuint32_t rank
     valid &= sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && box[axis] > 0 && box[axis] <= 256;
     valid &= axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40);
   }
+  const std::lock_guard lock(events_mutex);
   events << R"({"tensor_map": {"type": )" << type << R"(, "sizes": )" << List(sizes, rank) << R"(, "strides": )"
          << List(strides, rank - 1) << R"(, "box": )" << List(box, rank) << R"(, "swizzle": )" << swizzle << "}}\n";
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -90,6 +93,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
     if (each->id == cudaLaunchAttributeClusterDimension) cluster = each->val.clusterDim.x;
     dependent |= each->id == cudaLaunchAttributeProgrammaticStreamSerialization;
   }
+  const std::lock_guard lock(events_mutex);
   events << R"({"kernel": ")" << KernelNames().at(kernel) << R"(", "grid": )" << List(config->gridDim)
          << R"(, "block": )" << List(config->blockDim) << R"(, "cluster": )" << cluster << R"(, "shared_bytes": )"
          << config->dynamicSmemBytes << R"(, "dependent": )" << dependent << "}\n";
