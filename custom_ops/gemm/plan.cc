@@ -20,15 +20,27 @@ int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
          CeilDiv(problem.weights.rows, tile_columns);
 }
 
+// The rows are shared out evenly, since TMA is slow to fill a box with zeros.
+int EvenTileRows(int rows, int tiles) { return RoundUp(CeilDiv(rows, tiles), 8); }
+
+// The narrowest tile that gives no SM a second one. Its `tile_rows` are 0 if the tiled loop is the better one.
 SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
+  const int rows = problem.rows.num_rows, blocks = problem.weights.depth / kScaleBlock;
   int columns = kNarrowestTile;
   while (columns < kWidestTile && CountSmallTiles(problem, columns) > num_sms) columns *= 2;
-  if (problem.batch_invariant) return {columns, 1};  // The width of a tile changes no bits.
+  if (CountSmallTiles(problem, columns) > num_sms && rows > 2 * kSmallTileRows) {
+    const int row_tiles = CeilDiv(rows, 2 * kSmallTileRows);
+    if (int64_t{row_tiles} * CeilDiv(problem.weights.rows, kWidestTile) <= num_sms)
+      return {kWidestTile, 1, EvenTileRows(rows, row_tiles), row_tiles % 2 == 0};
+  }
+  if (CountSmallTiles(problem, columns) > 2 * num_sms) return {};
   // Adding slices takes as long as about ten stages. Clusters of four cannot reach every SM, so they leave some spare.
   const int64_t tiles = CountSmallTiles(problem, kNarrowestTile);
-  const int blocks = problem.weights.depth / kScaleBlock;
-  if (blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4) return {columns, kMaxDepthSlices};
-  return {columns, blocks >= 24 && 2 * tiles <= num_sms ? 2 : 1};
+  const int slices = blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4 ? kMaxDepthSlices
+                     : blocks >= 24 && 2 * tiles <= num_sms                     ? 2
+                                                                                : 1;
+  const bool paired = rows > kSmallTileRows && slices == 1;
+  return {columns, slices, EvenTileRows(rows, RoundUp(CeilDiv(rows, kSmallTileRows), 1 + paired)), paired};
 }
 
 }  // namespace
@@ -64,22 +76,33 @@ StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, 
   return best;
 }
 
-PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
-                                  int num_sms) {
-  const int row_tiles = CeilDiv(num_rows, kPackedDenseRows), tile_rows = RoundUp(CeilDiv(num_rows, row_tiles), 16);
-  // A slice writes as many bytes as about `tile_rows / 32` steps of bf16 weights take, and they are read again.
-  const int slices = batch_invariant ? 1 : std::max<int64_t>(num_sms / (int64_t{row_tiles} * panels), 1);
-  const int slice_steps = std::min(std::max(CeilDiv(steps, slices), 2 + tile_rows / 32), steps);
-  const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
-  return {tile_rows, std::min(fitting, 8), CeilDiv(steps, slice_steps), slice_steps};
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms) {
+  // In nanoseconds, as measured on the H100.
+  constexpr int kStep = 100, kStepRow = 6, kStoreRow = 30, kTile = 1000, kFinish = 2000, kSmBytes = 60,
+                kMemoryBytes = 3000;
+  PackedDenseConfig best{};
+  int64_t least = INT64_MAX;
+  for (int tile_rows = 16; tile_rows <= std::min(kPackedDenseRows, RoundUp(num_rows, 16)); tile_rows += 16) {
+    const int64_t tiles = int64_t{CeilDiv(num_rows, tile_rows)} * panels;
+    const int step = std::max(kStep + kStepRow * tile_rows, SlabBytes(format) / kSmBytes);
+    for (int wanted = 1; wanted == 1 || (wanted <= steps && wanted * tiles <= num_sms); ++wanted) {
+      const int slice_steps = CeilDiv(steps, wanted), slices = CeilDiv(steps, slice_steps);
+      const int64_t partial_bytes = int64_t{slices} * num_rows * panels * 2 * kPanelRowPairs * sizeof(float);
+      const int64_t cost = CeilDiv(tiles * slices, num_sms) * (slice_steps * step + kStoreRow * tile_rows + kTile) +
+                           (slices > 1 ? kFinish + 2 * partial_bytes / kMemoryBytes : 0);
+      if (cost < least) least = cost, best = {tile_rows, 0, slices, slice_steps};
+    }
+  }
+  best.stages = std::min((227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), best.tile_rows), 8);
+  return best;
 }
 
 GemmPlan PlanGemm(const GroupedProblem& problem, int num_sms) {
   const RowGroups& rows = problem.rows;
   const bool dense = rows.layout == RowLayout::kDense, contiguous = rows.layout == RowLayout::kContiguous;
   if (problem.backend != Backend::kSm90) return {GemmPlan::kPortable, {}, {kSegmentRows}, true};
-  if (dense && (problem.batch_invariant || CountSmallTiles(problem, kWidestTile) <= 2 * num_sms))
-    return {GemmPlan::kSmall, PlanSmallTiles(problem, num_sms)};
+  if (const SmallGemmConfig small = dense ? PlanSmallTiles(problem, num_sms) : SmallGemmConfig{}; small.tile_rows)
+    return {GemmPlan::kSmall, small};
   // Contiguous groups bring up to a segment of padding each.
   const int usual_rows =
       contiguous ? std::max(rows.num_rows / rows.num_groups - kSegmentRows / 2, kSegmentRows) : problem.expected_rows;

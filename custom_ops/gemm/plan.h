@@ -63,12 +63,13 @@ struct PackedDenseConfig {
   int slices, slice_steps;  // of the depth
 };
 
-PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
-                                  int num_sms);
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms);
 
 struct SmallGemmConfig {
   int tile_columns;  // 32, 64 or 128
   int slices;        // of the depth: 1, 2 or 4
+  int tile_rows;     // a multiple of 8: at most kSmallTileRows, or twice that in the widest tile
+  bool paired;       // Two blocks with different rows share each load of weights.
 };
 
 struct GemmPlan {

@@ -1,4 +1,4 @@
-// A block takes one tile of 64 rows by a few columns. Two warps take turns to load its stages by TMA, and two
+// A block takes one tile of at most 64 rows by a few columns. Two warps take turns to load its stages by TMA, and two
 // warpgroups take turns to multiply them. A cluster is either a pair, whose blocks have different rows and each load
 // half of the weights for both, or up to four blocks that split a tile's depth.
 #include <cooperative_groups.h>
@@ -22,6 +22,7 @@ struct Ring {
   CUtensorMap weights, input;
   int input_bytes, stage_bytes, stages;
   bool paired;
+  int tile_rows;             // a multiple of 8
   int slices, slice_blocks;  // of the depth
 };
 
@@ -30,7 +31,8 @@ struct Control {
   Barrier full[kMaxStages], empty[kMaxStages];
 };
 
-template <int kColumns>
+// With kTall, each warpgroup instead takes half of the rows of every stage.
+template <int kColumns, bool kTall>
 class SmallTile {
  public:
   __device__ SmallTile(const GroupedProblem& problem, const Ring& ring, uint8_t* shared)
@@ -38,7 +40,7 @@ class SmallTile {
         ring_(ring),
         shared_(shared),
         control_(*reinterpret_cast<Control*>(shared + ring.stages * ring.stage_bytes)),
-        first_row_((ring.paired ? 2 * blockIdx.z + blockIdx.x : blockIdx.z) * kRows),
+        first_row_((ring.paired ? 2 * blockIdx.z + blockIdx.x : blockIdx.z) * ring.tile_rows),
         first_column_(blockIdx.y * kColumns),
         first_block_(sliced() ? blockIdx.x * ring.slice_blocks : 0),
         blocks_(min(int(CeilDiv(uint32_t(problem.weights.depth), kScaleBlock)) - first_block_, ring.slice_blocks)) {}
@@ -46,7 +48,7 @@ class SmallTile {
   __device__ __forceinline__ void Run() {
     if (threadIdx.x < ring_.stages) {
       control_.full[threadIdx.x].init(1);
-      control_.empty[threadIdx.x].init(kWarpgroupThreads / 32 << ring_.paired);
+      control_.empty[threadIdx.x].init(kSumThreads / kTurns / 32 << ring_.paired);
       cute::prefetch_tma_descriptor(threadIdx.x % 2 ? &ring_.input : &ring_.weights);
     }
     cutlass::arch::fence_view_async_shared();
@@ -67,7 +69,9 @@ class SmallTile {
   // Blocks of weights that are fetched into L2 before the previous kernel ends. More would hold that kernel up.
   static constexpr int kPrefetchedBlocks = 4;
 
-  __device__ bool sliced() const { return kColumns == kNarrowestTile && ring_.slices > 1; }
+  static constexpr int kTurns = kTall ? 1 : kWarpgroups, kTileRows = kTall ? 2 * kRows : kRows;
+
+  __device__ bool sliced() const { return !kTall && kColumns == kNarrowestTile && ring_.slices > 1; }
 
   // The next kernel is released at the last load, so that its prefetches keep memory busy while this one finishes.
   __device__ __forceinline__ void Load(int loader) const {
@@ -124,13 +128,14 @@ class SmallTile {
     using Atom = std::conditional_t<
         kColumns == 32, MMA_64x32x32_F32E4M3E4M3_SS_TN<>,
         std::conditional_t<kColumns == 64, MMA_64x64x32_F32E4M3E4M3_SS_TN<>, MMA_64x128x32_F32E4M3E4M3_SS_TN<>>>;
-    const int warpgroup = warp / 4, lane = LaneIndex(), row = warp % 4 * 16 + lane / 4;
+    const int warpgroup = warp / 4, lane = LaneIndex(), row = warp % (kTileRows / 16) * 16 + lane / 4;
+    const int turn = kTall ? 0 : warpgroup, own_input = kTall ? warpgroup * kRows * kScaleBlock >> 4 : 0;
     const uint64_t first_stage = SwizzledTileDescriptor(SharedAddress(shared_));
     float partial[kColumns / 2] = {};
     // Left to itself the compiler works each stage's addresses out from scratch, which takes as long as its products.
     uint32_t first_input = first_stage, first_barrier = SharedAddress(control_.full);
     asm volatile("" : "+r"(first_input), "+r"(first_barrier));
-    RingCursor cursor{warpgroup};
+    RingCursor cursor{turn};
     uint32_t input, barrier;
     const auto locate = [&] {
       input = first_input + cursor.stage * (ring_.stage_bytes >> 4);
@@ -138,19 +143,19 @@ class SmallTile {
     };
     locate();
     WaitForPreviousKernel();
-    ScaleWords words = LoadScales(row, warpgroup + lane % 4 * kWarpgroups);
+    ScaleWords words = LoadScales(row, turn + lane % 4 * kTurns);
 #pragma unroll 1
-    for (int block = warpgroup; block < blocks_;) {
-      const int lane_block = block + lane % 4 * kWarpgroups;
+    for (int block = turn; block < blocks_;) {
+      const int lane_block = block + lane % 4 * kTurns;
       const float weight_scale = ScaleFromWord(words.weights, problem_.weight_scales.ue8m0, first_block_ + lane_block);
       const auto factor = [&](float word) {
         return ScaleFromWord(__float_as_uint(word), problem_.input.ue8m0_scales, first_block_ + lane_block) *
                weight_scale;
       };
       const float upper = factor(words.upper), lower = factor(words.lower);
-      words = LoadScales(row, lane_block + 4 * kWarpgroups);
+      words = LoadScales(row, lane_block + 4 * kTurns);
 #pragma unroll 1
-      for (int holder = 0; holder < 4 && block < blocks_; ++holder, block += kWarpgroups) {
+      for (int holder = 0; holder < 4 && block < blocks_; ++holder, block += kTurns) {
         const uint32_t weights = input + (ring_.input_bytes >> 4);
         Barrier* const full = static_cast<Barrier*>(__cvta_shared_to_generic(barrier));
         Barrier& empty = full[kMaxStages];
@@ -159,10 +164,11 @@ class SmallTile {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int depth = 0; depth < kScaleBlock; depth += 32)
-          Wgmma<Atom>(WidenDescriptor(input + depth / 16), WidenDescriptor(weights + depth / 16), partial, depth > 0);
+          Wgmma<Atom>(WidenDescriptor(input + own_input + depth / 16), WidenDescriptor(weights + depth / 16), partial,
+                      depth > 0);
         cute::warpgroup_commit_batch();
         const float factors[2] = {__shfl_sync(kFullWarp, upper, holder, 4), __shfl_sync(kFullWarp, lower, holder, 4)};
-        if ((cursor.stage += kWarpgroups) >= ring_.stages) cursor = {warpgroup, cursor.phase ^ 1};
+        if ((cursor.stage += kTurns) >= ring_.stages) cursor = {turn, cursor.phase ^ 1};
         locate();
         cute::warpgroup_wait<0>();
         FenceRegisters(partial);
@@ -179,29 +185,30 @@ class SmallTile {
   __device__ __forceinline__ void Store(int warp, const float (&totals)[kColumns / 2]) const {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int kQuads = kColumns / 4;
-    using Sums = float[kWarpgroups][kRows][kColumns + 8];  // padded against bank conflicts
+    using Sums = float[kTurns][kTileRows][kColumns + 8];  // padded against bank conflicts
     Sums& sums = *reinterpret_cast<Sums*>(shared_);
     const LinearOutput& output = problem_.output;
     cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 2) {
-      const int row = warp % 4 * 16 + LaneIndex() / 4 + i / 2 % 2 * 8, offset = i / 4 * 8 + LaneIndex() % 4 * 2;
-      reinterpret_cast<float2&>(sums[warp / 4][row][offset]) = {totals[i], totals[i + 1]};
+      const int row = warp % (kTileRows / 16) * 16 + LaneIndex() / 4 + i / 2 % 2 * 8,
+                offset = i / 4 * 8 + LaneIndex() % 4 * 2;
+      reinterpret_cast<float2&>(sums[kTall ? 0 : warp / 4][row][offset]) = {totals[i], totals[i + 1]};
     }
     sliced() ? cute::cluster_sync() : cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
     const int offset = threadIdx.x % kQuads * 4, column = first_column_ + offset;
-    const int rows = column < output.columns ? min(problem_.rows.num_rows - first_row_, kRows) : 0;
+    const int rows = column < output.columns ? min(problem_.rows.num_rows - first_row_, ring_.tile_rows) : 0;
     const auto store_rows = [&](FloatType type, bool adds, int slices) {
 #pragma unroll
-      for (int first = 0; first < kRows; first += kSumThreads / kQuads) {
+      for (int first = 0; first < kTileRows; first += kSumThreads / kQuads) {
         const int row = first + threadIdx.x / kQuads;
         if (slices > 1 && (row >= rows || (row & (slices - 1)) != blockIdx.x)) continue;
-        float4 terms[kColumns == kNarrowestTile ? kMaxDepthSlices : 1][kWarpgroups] = {};
+        float4 terms[kColumns == kNarrowestTile ? kMaxDepthSlices : 1][kTurns] = {};
 #pragma unroll
         for (int slice = 0; slice < std::size(terms); ++slice) {
           if (slice >= slices) continue;
           const Sums& from = slices > 1 ? *cooperative_groups::cluster_group::map_shared_rank(&sums, slice) : sums;
-          for (int i = 0; i < kWarpgroups; ++i) terms[slice][i] = reinterpret_cast<const float4&>(from[i][row][offset]);
+          for (int i = 0; i < kTurns; ++i) terms[slice][i] = reinterpret_cast<const float4&>(from[i][row][offset]);
         }
         float2 pairs[2] = {};
 #pragma unroll
@@ -240,44 +247,44 @@ class SmallTile {
   const int first_row_, first_column_, first_block_, blocks_;  // Other numbers of blocks count from the first.
 };
 
-template <int kColumns>
+template <int kColumns, bool kTall>
 __global__ void __launch_bounds__(kThreads, kColumns == kWidestTile ? 1 : 2)
     Fp8SmallGemmKernel(const __grid_constant__ GroupedProblem problem, const __grid_constant__ Ring ring) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t shared[];
-  SmallTile<kColumns>(problem, ring, shared).Run();
+  SmallTile<kColumns, kTall>(problem, ring, shared).Run();
 #endif
 }
 
 // The grid is (blocks of a cluster, tiles of columns, tiles or pairs of tiles of rows).
-template <int kColumns>
-void LaunchWith(const GroupedProblem& problem, int slices, cudaStream_t stream) {
-  const int rows = problem.rows.num_rows, depth = problem.weights.depth, box_rows = std::min(RoundUp(rows, 8), kRows);
-  const int slice_blocks = CeilDiv(depth, slices * kScaleBlock);
-  const bool paired = rows > kRows && slices == 1;
-  const dim3 grid(slices << paired, CeilDiv(problem.weights.rows, kColumns), CeilDiv(rows, kRows << paired));
+template <int kColumns, bool kTall>
+void LaunchWith(const GroupedProblem& problem, const SmallGemmConfig& config, cudaStream_t stream) {
+  const int rows = problem.rows.num_rows, depth = problem.weights.depth, box_rows = config.tile_rows;
+  const dim3 grid(config.slices << config.paired, CeilDiv(problem.weights.rows, kColumns),
+                  CeilDiv(rows, box_rows << config.paired));
   const auto map = [&](const uint8_t* codes, int count, int box) {
     return MakeTensorMap(codes, CU_TENSOR_MAP_DATA_TYPE_UINT8, {{depth, 1, kScaleBlock}, {count, depth, box}});
   };
   // With few rows, half of an SM's memory keeps enough weights in flight, and the next kernel can start beside this.
-  const int room = (rows <= 32 && kColumns < kWidestTile ? 112 : 160) * 1024;
+  const int room = (rows <= 32 && kColumns < kWidestTile ? 112 : kTall ? 192 : 160) * 1024;
   const int stage_bytes = (box_rows + kColumns) * kScaleBlock;
   const int stages = std::min(room / stage_bytes / kWarpgroups * kWarpgroups, kMaxStages);
-  const int after_stages = std::max<int>(sizeof(Control), kRows * kScaleBlock - stage_bytes);
-  Launch<Fp8SmallGemmKernel<kColumns>>({grid, kThreads, stages * stage_bytes + after_stages, int(grid.x)}, stream,
-                                       problem,
-                                       Ring{map(problem.weights.codes, problem.weights.rows, kColumns >> paired),
-                                            map(problem.input.codes, rows, box_rows), box_rows * kScaleBlock,
-                                            stage_bytes, stages, paired, slices, slice_blocks});
+  const int after_stages = std::max<int>(sizeof(Control), (kRows << kTall) * kScaleBlock - stage_bytes);
+  Launch<Fp8SmallGemmKernel<kColumns, kTall>>(
+      {grid, kThreads, stages * stage_bytes + after_stages, int(grid.x)}, stream, problem,
+      Ring{map(problem.weights.codes, problem.weights.rows, kColumns >> config.paired),
+           map(problem.input.codes, rows, box_rows), box_rows * kScaleBlock, stage_bytes, stages, config.paired,
+           box_rows, config.slices, CeilDiv(depth, config.slices * kScaleBlock)});
 }
 
 }  // namespace
 
 void LaunchFp8SmallGemm(const GroupedProblem& problem, const SmallGemmConfig& config, cudaStream_t stream) {
-  const auto launch = config.tile_columns == kNarrowestTile ? LaunchWith<kNarrowestTile>
-                      : config.tile_columns == 64           ? LaunchWith<64>
-                                                            : LaunchWith<kWidestTile>;
-  launch(problem, config.slices, stream);
+  const auto launch = config.tile_rows > kRows                ? LaunchWith<kWidestTile, true>
+                      : config.tile_columns == kNarrowestTile ? LaunchWith<kNarrowestTile, false>
+                      : config.tile_columns == 64             ? LaunchWith<64, false>
+                                                              : LaunchWith<kWidestTile, false>;
+  launch(problem, config, stream);
 }
 
 }  // namespace paddle_moe

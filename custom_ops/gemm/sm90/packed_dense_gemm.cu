@@ -30,19 +30,21 @@ struct Tile {
   int first_row, panel, slice, steps;
 };
 
+__device__ __forceinline__ Tile TileAt(const PackedDenseProblem& problem, uint32_t index) {
+  const PackedDenseConfig& config = problem.config;
+  const uint32_t parts = problem.product.panels * config.slices, first_tile = index / (kRunTiles * parts) * kRunTiles;
+  const auto [row_tile, part] =
+      PlaceInRun({0, int(first_tile)}, min(CountRowTiles(problem) - first_tile, kRunTiles), index, parts);
+  const int slice = part % config.slices;
+  return {int(first_tile + row_tile) * config.tile_rows, part / config.slices, slice,
+          min(problem.product.steps - slice * config.slice_steps, config.slice_steps)};
+}
+
 template <typename Work>
 __device__ __forceinline__ void ForTiles(const PackedDenseProblem& problem, const Work& work) {
-  const PackedDenseConfig& config = problem.config;
-  const uint32_t row_tiles = CountRowTiles(problem), parts = problem.product.panels * config.slices;
+  const uint32_t tiles = CountRowTiles(problem) * problem.product.panels * problem.config.slices;
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < row_tiles * parts; index += gridDim.x) {
-    const uint32_t first_tile = index / (kRunTiles * parts) * kRunTiles;
-    const auto [row_tile, part] =
-        PlaceInRun({0, int(first_tile)}, min(row_tiles - first_tile, kRunTiles), index, parts);
-    const int slice = part % config.slices;
-    work(Tile{int(first_tile + row_tile) * config.tile_rows, part / config.slices, slice,
-              min(problem.product.steps - slice * config.slice_steps, config.slice_steps)});
-  }
+  for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) work(TileAt(problem, index));
 }
 
 template <typename Format>
@@ -68,6 +70,16 @@ __device__ __forceinline__ void Load(const PackedDenseProblem& problem, const CU
   });
 }
 
+// Memory is idle while the rows are prepared.
+template <typename Format>
+__device__ __forceinline__ void PrefetchFirstSlabs(const PackedDenseProblem& problem) {
+  constexpr int kSlabBytes = kSlabBytesOf<Format>, kMostBytes = 64 * 1024;
+  const Tile tile = TileAt(problem, blockIdx.x);
+  const uint8_t* const slabs =
+      PackedGroup(problem.product, 0).Panel(tile.panel) + int64_t{tile.slice} * problem.config.slice_steps * kSlabBytes;
+  if (tile.first_row == 0) Prefetch({slabs, int64_t{tile.steps} * kSlabBytes}, 0, kMostBytes);
+}
+
 template <typename Format>
 __device__ __forceinline__ void Consume(const PackedDenseProblem& problem, const PackedStages& stages) {
   const int row_pair = threadIdx.x / 4 * 2;
@@ -88,10 +100,14 @@ __device__ __forceinline__ void Consume(const PackedDenseProblem& problem, const
     break;
       PADDLE_MOE_CASE(16)
       PADDLE_MOE_CASE(32)
-      PADDLE_MOE_CASE(48) PADDLE_MOE_CASE(64) PADDLE_MOE_CASE(80) PADDLE_MOE_CASE(96) PADDLE_MOE_CASE(112)
-          PADDLE_MOE_CASE(128)
+      PADDLE_MOE_CASE(48)
+      PADDLE_MOE_CASE(64)
+      PADDLE_MOE_CASE(80)
+      PADDLE_MOE_CASE(96)
+      PADDLE_MOE_CASE(112)
+      PADDLE_MOE_CASE(128)
 #undef PADDLE_MOE_CASE
-              default : __builtin_unreachable();
+          default : __builtin_unreachable();
     }
     FenceRegisters(totals[0]), FenceRegisters(totals[1]);
     if (2 * own_pair >= problem.output.columns) return;
@@ -115,6 +131,7 @@ __global__ void __launch_bounds__(kThreads, 1) PackedDenseGemmKernel(const __gri
   if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&input);
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
+  if (threadIdx.x == 0) PrefetchFirstSlabs<Format>(problem);
   WaitThenReleaseNextKernel();
   const PackedStages stages{shared, stage_bytes, problem.config.stages, barriers.full, barriers.empty};
   if (WarpIndex() < kConsumerThreads / 32) {
