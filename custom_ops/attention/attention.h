@@ -91,7 +91,7 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device);
 int64_t BalancedScratchFloats(const Params& params, const DecodeConfig& config);
 
 // Both also fill the rows that no kernel attends: zeros after the last sequence, NaN for one longer than max_queries.
-// Given a `rope`, whose `q_out` is the queries, the direct kernel first does that kernel's work. Each sequence then has
+// Given a `rope`, the direct kernel does that kernel's work too, but for `q_out`. Each sequence then has
 // at most one query, and is in the slot of its own number.
 void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const struct RopeParams* rope,
                         cudaStream_t stream);

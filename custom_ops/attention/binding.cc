@@ -97,7 +97,7 @@ void Attend(Params params, Backend backend, const RopeParams* rope, const Tensor
   params.decode_queries = ChooseDecodeQueries(params);
   const bool prefills = params.max_queries > params.decode_queries, decodes = params.decode_queries > 0;
   const DecodeConfig config = decodes ? ChooseDecodeConfig(params, CurrentDevice()) : DecodeConfig{};
-  const bool rotates_inside = rope && params.max_queries == 1 && config.cluster_size > 0 && Knob("rope_inside", 1);
+  const bool rotates_inside = rope && params.max_queries == 1 && config.cluster_size > 0;
   if (rope && !rotates_inside) LaunchRopeAndCache(*rope, stream);
   Tensor counter, scratch;
   if (prefills && backend == Backend::kSm90 && params.cache.capacity() > 0) {
@@ -256,7 +256,7 @@ Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor&
                        const Tensor& query_offsets, const Tensor& first_positions, const OptionalTensor& q_norm,
                        const OptionalTensor& k_norm, int num_heads, int num_kv_heads, int head_dim, int rotary_dim,
                        bool neox, bool heads_first, float norm_eps, int max_queries, float scale, int window_left,
-                       int backend) {
+                       bool follows_projection, int backend) {
   const DeviceScope scope(given);
   const int64_t num_tokens = given.dims()[0];
   const Tensor out = Allocate({num_tokens, int64_t{num_heads} * head_dim}, given.dtype(), given.place());
@@ -282,6 +282,7 @@ Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor&
   if (rope.rotary.slot_bytes) rope.num_slots = std::min<int>(rope.num_slots, table->dims()[0]);
   rope.query_offsets = params.query_offsets, rope.first_positions = params.key_counts;
   rope.q_norm = Data<float>(norms[0]), rope.k_norm = Data<float>(norms[1]), rope.norm_eps = norm_eps;
+  rope.only_qkv_is_new = follows_projection;
   Attend(params, BackendOf(backend), &rope, qkv, scope.stream());
   return {out};
 }
@@ -291,7 +292,7 @@ PADDLE_MOE_OP(paged_attention, PagedAttention, PagedAttentionShapes, FirstType)
              Optional("rotary_embs"), "query_offsets", "first_positions", Optional("q_norm"), Optional("k_norm")})
     .Attrs({"num_heads: int", "num_kv_heads: int", "head_dim: int", "rotary_dim: int", "neox: bool",
             "heads_first: bool", "norm_eps: float", "max_queries: int", "scale: float", "window_left: int",
-            "backend: int"})
+            "follows_projection: bool", "backend: int"})
     .Outputs({"out", "k_cache_out", "v_cache_out"})
     .SetInplaceMap({{"k_cache", "k_cache_out"}, {"v_cache", "v_cache_out"}});
 

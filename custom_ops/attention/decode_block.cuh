@@ -161,9 +161,35 @@ class DecodeBlock {
   // Calls `take(row, quad, part)` once for every four columns of every live row. The whole block calls it.
   template <typename Take>
   __device__ __forceinline__ void Attend(const Stretch& stretch, Take take) const {
+    Attend(stretch, take, [&](const auto& release) {
+      release();
+      return [&](int row) { return Query(stretch.sequence, row); };
+    });
+  }
+
+  // Which of this warp's steps has `key`, or -1.
+  __device__ __forceinline__ int StepOf(const Stretch& stretch, int key) const {
+    const int distance = (key & -kSlabKeys) - SlabKey(stretch, 0);
+    return distance >= 0 && (distance & (stretch.stride - 1)) == 0 ? distance >> (__ffs(stretch.stride) - 1) : -1;
+  }
+
+  // Where one of this warp's first steps is copied to.
+  __device__ char* SlabOf(int step) const {
+    return reinterpret_cast<char*>(ResultsOf(warp_)) + step * Attention::kSlabBytes;
+  }
+
+  __device__ __forceinline__ const char* Query(const Sequence& sequence, int row) const {
+    const RowOwner owner = OwnerOf(row);
+    return params_.q.At(0, sequence.first_token + owner.query, owner.head);
+  }
+
+  // Likewise, with `prepare(release)` called once the rings' first copies are under way. It calls `release()` when the
+  // previous kernel has ended, and returns a function that gives the address of a row's query.
+  template <typename Take, typename Prepare>
+  __device__ __forceinline__ void Attend(const Stretch& stretch, Take take, Prepare prepare) const {
     const int live_rows = LiveRows(stretch.sequence);
     Attention attention;
-    Stream(stretch, live_rows, attention);
+    Stream(stretch, live_rows, attention, prepare);
 
     const float value_scale = ValueScale(params_, kv_head_);
 #pragma unroll
@@ -188,11 +214,6 @@ class DecodeBlock {
   }
 
  private:
-  __device__ __forceinline__ const char* Query(const Sequence& sequence, int row) const {
-    const RowOwner owner = OwnerOf(row);
-    return params_.q.At(0, sequence.first_token + owner.query, owner.head);
-  }
-
   // A warp leaves its results in its drained ring.
   __device__ __forceinline__ PartRow<kDim>* ResultsOf(int warp) const {
     return reinterpret_cast<PartRow<kDim>*>(rings_ + warp * config_.stages * Attention::kSlabBytes);
@@ -210,34 +231,43 @@ class DecodeBlock {
     return {__shfl_sync(kFullWarp, places.block, step % 32), __shfl_sync(kFullWarp, places.row, step % 32)};
   }
 
-  __device__ __forceinline__ void Stream(const Stretch& stretch, int live_rows, Attention& attention) const {
+  template <typename Prepare>
+  __device__ __forceinline__ void Stream(const Stretch& stretch, int live_rows, Attention& attention,
+                                         Prepare prepare) const {
     const Sequence& sequence = stretch.sequence;
     CacheRow places = LocateSlabs(stretch, 0);
     const float key_scale = KeyScale(params_, kv_head_);
+    const uint32_t ring = SharedAddress(ResultsOf(warp_));
+    const auto fetch = [&](int step, int stage) {
+      if (step < stretch.num_steps) {
+        Attention::template CopySlab<true>(ring + stage * Attention::kSlabBytes, params_.cache, PlaceOf(places, step),
+                                           kv_head_, sequence.num_keys - SlabKey(stretch, step));
+        if (step % 32 == 31) places = LocateSlabs(stretch, step + 1);
+      }
+      CommitCopies();
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < config_.stages; ++stage) fetch(stage, stage);
+    const int release_step = stretch.num_steps - kReleaseSteps - config_.stages + 1;
+    const auto query_at = prepare([&] {
+      if (release_step <= 0) ReleaseNextKernel();
+    });
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = LaneIndex() / 4 + 8 * i;
       const int query = min(OwnerOf(row).query, sequence.num_queries - 1);
-      attention.SetRow(i, row < live_rows ? Query(sequence, row) : nullptr, sequence.VisibleKeys(params_, query));
+      attention.SetRow(i, row < live_rows ? query_at(row) : nullptr, sequence.VisibleKeys(params_, query));
     }
 
-    const uint32_t ring = SharedAddress(ResultsOf(warp_));
 #pragma unroll 1
-    for (int ahead = 0, stage = 0; ahead < stretch.num_steps + config_.stages - 1; ++ahead) {
-      if (ahead < stretch.num_steps) {
-        Attention::template CopySlab<true>(ring + stage * Attention::kSlabBytes, params_.cache, PlaceOf(places, ahead),
-                                           kv_head_, sequence.num_keys - SlabKey(stretch, ahead));
-        if (ahead % 32 == 31) places = LocateSlabs(stretch, ahead + 1);
-      }
-      CommitCopies();
-      if (ahead == max(stretch.num_steps - kReleaseSteps, 0)) ReleaseNextKernel();
-      if (++stage == config_.stages) stage = 0;
-      const int step = ahead - (config_.stages - 1);
-      if (step < 0) continue;
+    for (int step = 0, stage = 0; step < stretch.num_steps; ++step) {
+      if (step == release_step) ReleaseNextKernel();
       config_.stages == 2 ? WaitForCopies<1>() : WaitForCopies<2>();
       __syncwarp();
       attention.template Attend<1>(ring + stage * Attention::kSlabBytes, SlabKey(stretch, step), key_scale);
       __syncwarp();
+      fetch(step + config_.stages, stage);
+      if (++stage == config_.stages) stage = 0;
     }
   }
 

@@ -14,7 +14,8 @@ int ChooseDecodeQueries(const Params& params) {
 
 DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) {
   constexpr int kMostGridRows = 65535;
-  // Balancing costs about 3 us. With no more keys than this in a block, uneven lengths cannot cost much more.
+  // Balancing costs about 3 us. With no more keys than this in a block, uneven lengths cannot cost much more, nor with
+  // twice as many if most SMs have a block.
   constexpr int kMostDirectKeys = 1024;
 
   DecodeConfig config{};
@@ -31,9 +32,8 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
          most_keys > cluster_size * 4 * kSlabKeys) {
     cluster_size *= 2;
   }
-  cluster_size = Knob("attn_cluster", cluster_size);
-  const bool is_direct = most_keys <= cluster_size * Knob("direct_keys", kMostDirectKeys) && params.num_sequences > 0 &&
-                         params.num_sequences <= kMostGridRows;
+  const bool is_direct = most_keys <= cluster_size * (2 * num_blocks > device.num_sms ? 2 : 1) * kMostDirectKeys &&
+                         params.num_sequences > 0 && params.num_sequences <= kMostGridRows;
   config.cluster_size = is_direct ? cluster_size : 0;
 
   // With many sequences an SM gets two small blocks, so that one streams while the other starts or finishes.
@@ -41,12 +41,11 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
   const bool is_fp8 = params.cache.is_fp8(), is_sparse = is_direct && leaves_half(cluster_size);
   const int slab_bytes = 2 * kSlabKeys * params.head_dim * (is_fp8 ? 1 : 2);
   const auto fits = [&](int warps, int stages) {
-    constexpr int kInboxBytes = 9 << 10;
+    constexpr int kInboxBytes = 13 << 10;  // with the rotated queries
     return warps * stages * slab_bytes + kInboxBytes <= device.max_shared_bytes;
   };
   config.stages = is_fp8 || (is_sparse && fits(4, 3)) ? 3 : 2;
   config.warps = num_blocks <= device.num_sms && (is_fp8 || !is_sparse) && fits(8, config.stages) ? 8 : 4;
-  config.warps = Knob("attn_warps", config.warps), config.stages = Knob("attn_stages", config.stages);
   // If a third block fitted, blocks that start early would crowd the SMs that finish first and leave others idle.
   config.least_shared_bytes = is_sparse ? 0 : RoundUp(device.max_shared_bytes / 3 + 1, 1024);
   config.num_teams = std::max(device.num_sms * 8 / config.warps / config.num_units, 1);

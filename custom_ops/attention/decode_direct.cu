@@ -37,50 +37,50 @@ struct Inbox {
   }
 };
 
-// Of the `own`-th head that a KV head's blocks need: its group's queries, its key and its value.
-__device__ __forceinline__ int OwnHead(const RopeParams& rope, int own, int kv_head, int group) {
-  return own < group ? kv_head * group + own : rope.num_heads + (own - group) * rope.num_kv_heads + kv_head;
-}
+// The padding spreads rows over the banks.
+template <int kDim>
+using QueryRows = Halves<8>[kWarpRows][kDim / 8 + 1];
 
-// In a decode step a sequence's token nearly always has its number, so its packed row is asked for with the lengths.
-template <typename Format>
-__device__ __forceinline__ void PrefetchOwnHeads(const RopeParams& rope, int kv_head, int group) {
-  constexpr int kSectors = Format::kHeadDim / 16;
-  if (blockIdx.y >= rope.num_tokens) return;
-  if (threadIdx.x < (group + 2) * kSectors)
-    PrefetchIntoL1(rope.q.At(0, blockIdx.y, OwnHead(rope, threadIdx.x / kSectors, kv_head, group)) +
-                   threadIdx.x % kSectors * 32);
-  if (rope.q_norm && threadIdx.x < 4 * kSectors)
-    PrefetchIntoL1((threadIdx.x % 2 ? rope.k_norm : rope.q_norm) + threadIdx.x / 2 * 8);
-}
-
-// Every block of a KV head prepares that head's queries, key and value for itself, so they all write the same bytes.
-// `first_position` is not yet clamped. The whole block calls this.
-template <typename Format>
-__device__ __forceinline__ void RotateOwnHeads(const RopeParams& rope, const Sequence& sequence, int first_position,
-                                               int kv_head, int group) {
+// Rotates a block's queries into shared memory. The warp that attends to the new key also writes it and its value to
+// the cache, and into its ring if it has copied that slab already. The whole block calls this.
+template <typename Format, typename Release>
+__device__ __forceinline__ void RotateInside(const RopeParams& rope, const DecodeConfig& config,
+                                             const DecodeBlock<Format>& block, const Stretch& stretch,
+                                             QueryRows<Format::kHeadDim>& queries, const Release& release) {
+  using Run = HeadRun<typename Format::Value>;
   constexpr int kRuns = Format::kHeadDim / 8;
-  const int position = Clamp(first_position, 0, kUnbounded);
+  const Sequence& sequence = stretch.sequence;
+  const int position = Clamp(rope.first_positions[sequence.index], 0, kUnbounded), live_rows = block.LiveRows(sequence);
   const TokenPlace place{sequence.index < rope.num_slots ? sequence.index : -1, position, position};
-  const KvCache& cache = rope.cache;
-  if (32 * threadIdx.x < cache.table_width)
-    PrefetchIntoL1(cache.table + int64_t{sequence.index} * cache.table_width + 32 * threadIdx.x);
-  if (rope.rotary.cos && place.slot >= 0 && position < rope.rotary.num_positions &&
-      128 * (threadIdx.x / 2) < rope.rotary.position_bytes)
-    PrefetchIntoL1((threadIdx.x % 2 ? rope.rotary.sin : rope.rotary.cos) + place.slot * rope.rotary.slot_bytes +
-                   position * rope.rotary.position_bytes + 128 * (threadIdx.x / 2));
+  const int column = threadIdx.x % kRuns * 8, is_value = LaneIndex() / kRuns, step = block.StepOf(stretch, position);
+  const bool caches = step >= 0 && is_value < 2;
+  const auto query_run = [&](int row) {
+    Run run(rope, sequence.first_token, block.OwnerOf(min(row, live_rows - 1)).head, column);
+    run.Locate(place);
+    return run;
+  };
+  Run query = query_run(threadIdx.x / kRuns),
+      key_or_value(rope, sequence.first_token, rope.num_heads + is_value * rope.num_kv_heads + block.kv_head(), column);
+  if (caches) key_or_value.Locate(place);
+  WaitForPreviousKernel();
+  release();
+  const Halves<8> new_values = caches ? key_or_value.Load() : Halves<8>{};
 #pragma unroll 1
-  for (int own = threadIdx.x / kRuns; own < group + 2; own += blockDim.x / kRuns) {
-    HeadRun<typename Format::Value> run(rope, sequence.first_token, OwnHead(rope, own, kv_head, group),
-                                        threadIdx.x % kRuns * 8);
-    run.Normalize();
-    run.RotateAndStore(place);
+  for (int row = threadIdx.x / kRuns; row < live_rows;) {
+    queries[row][column / 8] = query.Rotated(query.Load());
+    if ((row += blockDim.x / kRuns) < live_rows) query = query_run(row);
   }
   __syncthreads();
+  if (step < 0) return;
+  WaitForCopies<0>();
+  __syncwarp();
+  char* const copy = block.SlabOf(step) + WarpAttention<Format>::SlabOffset(is_value, position % kSlabKeys, column);
+  if (caches) key_or_value.Cache(key_or_value.Rotated(new_values), step < config.stages ? copy : nullptr);
+  __syncwarp();
 }
 
 // The grid is (units * cluster size, sequences). A cluster's blocks take a sequence's steps in turn.
-template <typename Format>
+template <typename Format, bool kRotates>
 __global__ void __launch_bounds__(kMostDecodeWarps * 32)
     DirectKernel(const __grid_constant__ Params params, const __grid_constant__ DecodeConfig config,
                  const __grid_constant__ RopeParams rope) {
@@ -101,26 +101,30 @@ __global__ void __launch_bounds__(kMostDecodeWarps * 32)
     return Stretch{sequence, FirstSlabKey(params, sequence) + rank * block_keys, stride,
                    IsDecoded(params, sequence) ? CountSteps(params, sequence, stride) : 0};
   };
-  if (int(blockIdx.y) < config.prefetching_rows) block.Prefetch(find_stretch());
-  if (rope.q_norm && threadIdx.x < Format::kHeadDim / 8)
-    PrefetchSector((threadIdx.x % 2 ? rope.k_norm : rope.q_norm) + threadIdx.x / 2 * 16);
+  const bool starts_early = kRotates && rope.only_qkv_is_new;
+  if (!starts_early && int(blockIdx.y) < config.prefetching_rows) block.Prefetch(find_stretch());
   if (size > 1) cute::cluster_wait();
-  WaitForPreviousKernel();
+  if (!starts_early) WaitForPreviousKernel();
 
-  const int first_position = rope.first_positions ? rope.first_positions[blockIdx.y] : 0;
-  if (rope.first_positions) PrefetchOwnHeads<Format>(rope, block.kv_head(), config.group.value);
   const Stretch stretch = find_stretch();
-  if (rope.first_positions && stretch.num_steps > 0)
-    RotateOwnHeads<Format>(rope, stretch.sequence, first_position, block.kv_head(), config.group.value);
   const auto store = [&](int row, int quad, const Part& part) {
     const auto [query, head] = block.OwnerOf(row);
     StoreResult<T>(params, stretch.sequence, query, head, quad, part);
   };
   if (stretch.num_steps > 0) {
-    block.Attend(stretch, [&](int row, int quad, const Part& part) {
+    const auto take = [&](int row, int quad, const Part& part) {
       const int finisher = row & (size - 1);
       size == 1 ? store(row, quad, part) : inbox.Send(finisher, row - finisher + rank, quad, part);
-    });
+    };
+    if constexpr (kRotates) {
+      auto& queries = *reinterpret_cast<QueryRows<Format::kHeadDim>*>(&inbox + (size > 1));
+      block.Attend(stretch, take, [&](const auto& release) {
+        RotateInside<Format>(rope, config, block, stretch, queries, release);
+        return [&](int row) { return reinterpret_cast<const char*>(queries[row]); };
+      });
+    } else {
+      block.Attend(stretch, take);
+    }
     const int own_rows = (block.LiveRows(stretch.sequence) - rank + size - 1) >> size_log2;
     if (size > 1 && own_rows > 0) {
       inbox.Receive(own_rows * size);
@@ -132,6 +136,7 @@ __global__ void __launch_bounds__(kMostDecodeWarps * 32)
       }
     }
   }
+  if (starts_early) WaitForPreviousKernel();
   FillUnattendedTokens<T>(params);
 }
 
@@ -141,9 +146,11 @@ void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const 
   WithFormat(params, [&](auto format) {
     using Format = decltype(format);
     const int inbox_bytes = config.cluster_size > 1 ? sizeof(Inbox<Format::kHeadDim>) : 0;
+    const int query_bytes = rope ? sizeof(QueryRows<Format::kHeadDim>) : 0;
     const LaunchShape shape{dim3(config.num_units * config.cluster_size, params.num_sequences), dim3(config.warps * 32),
-                            DecodeBlock<Format>::SharedBytes(config) + inbox_bytes, config.cluster_size};
-    LaunchWithAllSharedMemory<DirectKernel<Format>>(shape, stream, params, config, rope ? *rope : RopeParams{});
+                            DecodeBlock<Format>::SharedBytes(config) + inbox_bytes + query_bytes, config.cluster_size};
+    rope ? LaunchWithAllSharedMemory<DirectKernel<Format, true>>(shape, stream, params, config, *rope)
+         : Launch<DirectKernel<Format, false>>(shape, stream, params, config, RopeParams{});
   });
 }
 

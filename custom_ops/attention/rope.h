@@ -28,6 +28,7 @@ struct RopeParams {
   bool queries_stay;             // All of a sequence's queries rotate as its first does.
   const float *q_norm, *k_norm;  // [head_dim] or null: the weights of an RMSNorm over each head, before it rotates
   float norm_eps;
+  bool only_qkv_is_new;  // The previous kernel wrote nothing else that this one reads, and had waited for its own.
 };
 
 void LaunchRopeAndCache(const RopeParams& params, cudaStream_t stream);

@@ -40,6 +40,12 @@ class WarpAttention {
     }
   }
 
+  // Where a slab holds values `column` onwards of a key or a value.
+  static __device__ __forceinline__ int SlabOffset(bool is_value, int row, int column) {
+    const int byte = column * (kFp8 ? 1 : 2);
+    return is_value * kValueOffset + Offset(row, byte / 16) + byte % 16;
+  }
+
   // The first of the two neighbouring columns that a thread holds as its pair `pair`, of the queries and of the result.
   // ldmatrix hands a thread four FP8 codes in a row, so with an FP8 cache both follow that order instead of MMA's.
   static __device__ __forceinline__ int Column(int pair) {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "common/backend.h"
-#include "common/prefetch.h"
 #include "common/scratch.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
@@ -147,13 +146,6 @@ void WithScratch(const Tensor& beside, const Work& work) {
 inline FloatType FloatTypeOf(const Tensor& tensor) {
   if (tensor.dtype() == DataType::BFLOAT16) return FloatType::kBf16;
   return tensor.dtype() == DataType::FLOAT16 ? FloatType::kFp16 : FloatType::kFp32;
-}
-
-// The memory of a tensor that L2 may fetch early.
-inline ByteRange BytesOf(const OptionalTensor& tensor) {
-  const auto* const start = Data<uint8_t>(tensor);
-  if (!start || reinterpret_cast<uintptr_t>(start) % 16 || !tensor->is_contiguous()) return {};
-  return {start, tensor->numel() * int64_t(phi::SizeOf(tensor->dtype())) / 16 * 16};
 }
 
 // `values` is null or Aligned.

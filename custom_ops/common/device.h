@@ -4,7 +4,6 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <map>  // KNOB
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -41,14 +40,6 @@ __host__ __device__ constexpr T RoundUp(T value, U multiple) {
 inline void CheckCuda(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("paddle_moe: CUDA: ") + cudaGetErrorString(error));
 }
-
-inline std::map<std::string, int>& Knobs() {
-  static std::map<std::string, int> knobs;
-  return knobs;
-}  // KNOB
-inline int Knob(const char* name, int usual) {
-  return Knobs().empty() || !Knobs().count(name) ? usual : Knobs()[name];
-}  // KNOB
 
 struct DeviceInfo {
   int index;

@@ -4,7 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "common/device.h"
-#include "common/numbers.cuh"
+#include "common/mma.cuh"
 
 namespace paddle_moe {
 
@@ -122,6 +122,13 @@ __device__ __forceinline__ uint2 DecodeFp8(uint32_t codes) {
 #else
   return {WidenFp8<Fp16, 0, 1>(codes), WidenFp8<Fp16, 2, 3>(codes)};
 #endif
+}
+
+// Mma16x8x16 on four codes of a lane's upper row and four of its lower one, against fp16 inputs.
+__device__ __forceinline__ void MmaFp8Weights(float (&sums)[4], uint32_t upper_codes, uint32_t lower_codes, uint32_t b0,
+                                              uint32_t b1) {
+  const uint2 upper = DecodeFp8(upper_codes), lower = DecodeFp8(lower_codes);
+  Mma16x8x16<Fp16>(sums, {upper.x, lower.x, upper.y, lower.y}, b0, b1);
 }
 
 }  // namespace paddle_moe

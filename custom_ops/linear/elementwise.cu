@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads)
   WaitThenReleaseNextKernel();
   const auto column_of = [](int i) { return (blockIdx.y * kColumnsPerThread + i) * kThreads + threadIdx.x; };
   float totals[kColumnsPerThread] = {};
-#pragma unroll 4
+#pragma unroll 8
   for (int slice = 0; slice < slices; ++slice) {
     const float* const row = sums + (int64_t{slice} * epilogue.num_rows + blockIdx.x) * row_stride;
 #pragma unroll

@@ -7,17 +7,7 @@ namespace paddle_moe {
 
 namespace {
 
-// While few rows are prepared and multiplied, memory is mostly idle. L2 keeps about this much until it is used.
-constexpr int kMostPrefetchRows = 256;
-constexpr int64_t kMostPrefetchBytes = 12 << 20;
-
 int PaddedColumns(const LinearParams& params) { return RoundUp(params.epilogue.columns, 8); }
-
-ByteRange OwnWeights(const LinearParams& params) {
-  const PackedWeights& packed = params.packed.weights[0];
-  if (params.format.packed()) return {packed.units, packed.group_stride};
-  return {params.fp8.codes, int64_t{params.fp8.rows} * params.depth};
-}
 
 // The loops' own epilogues store whole vectors and add one bf16 or float32 term. Whatever needs more gets float32 sums.
 class TiledOutput {
@@ -64,7 +54,6 @@ void LaunchTiledFp8(const LinearParams& params, RowPass pass, Scratch& scratch, 
   problem.weights = params.fp8;
   problem.weight_scales = {reinterpret_cast<const uint32_t*>(params.fp8.scales), 0, blocks, 1};
   problem.output = result.output(), problem.backend = params.backend;
-  problem.batch_invariant = params.batch_invariant;
   if (scratch.allocated()) LaunchRowPass(pass, stream);
   LaunchGroupedGemm(problem, scratch, stream);
   if (scratch.allocated()) result.Finish(stream);
@@ -75,8 +64,8 @@ void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratc
   const bool on_hopper = params.backend == Backend::kSm90;
   pass.padded_width = product.steps * kStepDepth, pass.in_wgmma_order = on_hopper;
   pass.bf16 = scratch.Take<uint16_t>(int64_t{pass.num_rows} * pass.padded_width);
-  const PackedDenseConfig config = PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps,
-                                                   params.batch_invariant, CurrentDevice().num_sms);
+  const PackedDenseConfig config =
+      PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps, CurrentDevice().num_sms);
   const TiledOutput result(params, on_hopper ? config.slices : 1, scratch);
   const RowGroups rows{RowLayout::kDense, pass.num_rows, 1};
   PortableProblem portable{TakeTileList(MostTiles(rows, kPortableTileRows), scratch), kPortableTileRows,
@@ -96,46 +85,52 @@ void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratc
 }  // namespace
 
 LinearPlan PlanLinear(const LinearParams& params, const DeviceInfo& device) {
-  if (params.batch_invariant || params.epilogue.num_rows > Knob("stream_rows", kStreamMaxInputs)) return {};
+  if (params.epilogue.num_rows > kStreamMaxInputs) return {LinearPlan::kTiled};
   const bool packed = params.format.packed(), on_hopper = params.backend == Backend::kSm90;
-  const int blocks = CeilDiv(params.depth, kScaleBlock),
-            block_columns = CeilDiv(params.epilogue.columns, device.num_sms);
-  LinearPlan plan{};
+  const int columns = params.epilogue.columns, blocks = CeilDiv(params.depth, kScaleBlock),
+            block_columns = CeilDiv(columns, device.num_sms);
+  // Up to 96 KB, a block fits beside one of attention's.
+  if (on_hopper && !packed && params.input_type != FloatType::kFp16 && block_columns <= kMostResidentColumns &&
+      blocks <= 2 * kMostResidentWarps && RoundUp(block_columns, 8) * blocks * kScaleBlock <= 96 * 1024) {
+    const int warp_blocks = blocks > kMostResidentWarps ? 2 : 1;
+    return {LinearPlan::kResident,
+            {CeilDiv(blocks, warp_blocks), 0, warp_blocks, CeilDiv(columns, block_columns)},
+            1,
+            block_columns};
+  }
+  LinearPlan plan{LinearPlan::kStream};
   plan.tiles = CeilDiv(block_columns, kStreamRows);
   plan.tile_rows = packed ? kStreamRows : CeilDiv(block_columns, plan.tiles);
-  const int fp8_batch = on_hopper ? Knob(params.norm.weight ? "qkv_batch" : "o_batch", 4) : 2;
-  const int batch = packed ? LinearStreamUnits(params.format) : fp8_batch;
+  const int batch = packed ? LinearStreamUnits(params.format) : kLinearStreamBlocks;
   const int batch_bytes = batch * (packed ? params.format.unit_bytes : kStreamRows * kScaleBlock);
-  const int most_warps = std::min((on_hopper ? Knob("ring_kb", 128) : 48) * 1024 / batch_bytes, 24);
+  const int most_warps = std::min((on_hopper ? 128 : 48) * 1024 / batch_bytes, 24);
   // If every warp's task fits its buffer, all the weights arrive while the previous kernel runs.
   const int batch_blocks = packed ? batch / 2 : batch, whole_tasks = plan.tiles * CeilDiv(blocks, batch_blocks);
   plan.stream = whole_tasks <= most_warps
-                    ? StreamConfig{std::max(whole_tasks, Knob("least_warps", 8)), 0, batch_blocks}
+                    ? StreamConfig{std::max(whole_tasks, std::min(8, most_warps)), 0, batch_blocks}
                     : PlanStream(params.format, params.backend, plan.tiles, blocks, most_warps, 0);
   plan.stream.batch = batch;
-  plan.stream.blocks = CeilDiv(params.epilogue.columns, plan.tiles * plan.tile_rows);
+  plan.stream.blocks = CeilDiv(columns, plan.tiles * plan.tile_rows);
   constexpr int kMostTiles = 512;  // so that the kernel's divisions are exact
-  plan.streams = plan.tiles <= kMostTiles && StreamSharedBytes(params, plan) <= (on_hopper ? 220 : 96) * 1024;
+  if (plan.tiles > kMostTiles || StreamSharedBytes(params, plan) > (on_hopper ? 220 : 96) * 1024)
+    return {LinearPlan::kTiled};
   return plan;
 }
 
 void LaunchLinear(LinearParams params, Scratch& scratch, cudaStream_t stream) {
   const LinearPlan plan = PlanLinear(params, CurrentDevice());
-  params.prefetch = params.prefetch.First(kMostPrefetchBytes);
   RowPass pass{params.input, params.input_type, params.epilogue.num_rows, params.depth};
   pass.norm = params.norm;
-  if (!plan.streams) {
-    if (pass.num_rows <= kMostPrefetchRows)
-      pass.early = OwnWeights(params).First(Knob("own_mb", 12) << 20), pass.late = params.prefetch;
+  if (plan.loop == LinearPlan::kTiled)
     return (params.format.packed() ? LaunchTiledPacked : LaunchTiledFp8)(params, pass, scratch, stream);
-  }
-  if (params.input_type == FloatType::kFp32) {  // That loop reads 16-bit rows.
+  if (params.input_type == FloatType::kFp32) {  // Those loops read 16-bit rows.
     pass.padded_width = params.depth;
     params.input = pass.bf16 = scratch.Take<uint16_t>(pass.num_rows * params.depth);
     params.input_type = FloatType::kBf16, params.norm = {};
     if (scratch.allocated()) LaunchRowPass(pass, stream);
   }
-  if (scratch.allocated()) LaunchStreamLinear(params, plan, stream);
+  if (scratch.allocated())
+    (plan.loop == LinearPlan::kResident ? LaunchResidentLinear : LaunchStreamLinear)(params, plan, stream);
 }
 
 }  // namespace paddle_moe

@@ -22,19 +22,22 @@ struct LinearParams {
   FloatType input_type;
   int depth;
   RmsNorm norm;
-  // The weights have rows for at least the columns padded to a multiple of 8. No running kernel may be writing them.
+  // The weights have rows for at least the columns padded to a multiple of 8.
+  // No running kernel may be writing them, or the norm's.
   Fp8Weights fp8;
   PackedProduct packed;  // in their place for a packed format
   LinearEpilogue epilogue;
-  ByteRange prefetch;    // for L2 to fetch meanwhile
-  bool batch_invariant;  // A row's bits do not depend on the number of rows.
 };
 
 struct LinearPlan {
-  bool streams;  // the `stream` loop, which does everything in one launch; else a tiled one
-  StreamConfig stream;
-  int tiles, tile_rows;  // of weights, for each block of the `stream` loop
+  // The first two do everything in one launch. kResident is for FP8 weights that fit the SMs' shared memory.
+  enum Loop { kResident, kStream, kTiled } loop;
+  StreamConfig stream;   // kResident's `split_blocks` are those of a warp
+  int tiles, tile_rows;  // of weights, for each block; kResident has one tile
 };
+
+constexpr int kMostResidentColumns = 48, kMostResidentWarps = 20;
+constexpr int kLinearStreamBlocks = 4;  // of FP8 in a warp's buffer
 
 LinearPlan PlanLinear(const LinearParams& params, const DeviceInfo& device);
 
@@ -42,6 +45,8 @@ void LaunchLinear(LinearParams params, Scratch& scratch, cudaStream_t stream);
 
 // Packed units in a warp's ring. All of a projection's weights should be on their way before the inputs are ready.
 constexpr int LinearStreamUnits(const FormatTraits& format) { return format.unit_bytes < 1024 ? 8 : 4; }
+
+void LaunchResidentLinear(const LinearParams& params, const LinearPlan& plan, cudaStream_t stream);
 
 int64_t StreamSharedBytes(const LinearParams& params, const LinearPlan& plan);
 void LaunchStreamLinear(const LinearParams& params, const LinearPlan& plan, cudaStream_t stream);

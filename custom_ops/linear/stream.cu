@@ -18,7 +18,6 @@ struct StreamParams {
   SmallDivisor blocks, splits;                                      // along the depth
   SmallDivisor block_columns;                                       // 16 for each tile
   int inputs_offset, squares_offset, norm_offset, partials_offset;  // in shared memory, after the warps' buffers
-  int prefetch_when;                                                // KNOB
 };
 
 template <bool kTma, int kBlocks>
@@ -147,14 +146,11 @@ __device__ __forceinline__ void StreamLinear(const StreamParams& params) {
                                            end_block, input_rows};
       },
       [&] {
-        if (threadIdx.x == 0 && params.prefetch_when == 0) PrefetchTogether(linear.prefetch);
         WaitThenReleaseNextKernel();
         first_output.LoadAddends(column_of(threadIdx.x));
-        if (threadIdx.x == 0 && params.prefetch_when == 1) PrefetchTogether(linear.prefetch);
         linear.input_type == FloatType::kBf16 ? LoadInputs<Tiles, Bf16>(params, inputs, shared)
                                               : LoadInputs<Tiles, Fp16>(params, inputs, shared);
         __syncthreads();
-        if (threadIdx.x == 0 && params.prefetch_when == 2) PrefetchTogether(linear.prefetch);
       },
       [](int) {},
       [&](int task, const StreamSums& sums) {
@@ -192,7 +188,6 @@ StreamParams Describe(const LinearParams& linear, const LinearPlan& plan, int64_
   params.partials_offset = params.norm_offset + (linear.norm.weight ? linear.depth : 0) * sizeof(float);
   shared_bytes =
       params.partials_offset + int64_t{rows} * plan.tiles * params.splits.value * kStreamRows * sizeof(float);
-  params.prefetch_when = Knob("prefetch_when", 1);
   return params;
 }
 
@@ -207,19 +202,15 @@ int64_t StreamSharedBytes(const LinearParams& linear, const LinearPlan& plan) {
 void LaunchStreamLinear(const LinearParams& linear, const LinearPlan& plan, cudaStream_t stream) {
   int64_t shared_bytes;
   StreamParams params = Describe(linear, plan, shared_bytes);
-  shared_bytes = std::max<int64_t>(shared_bytes, Knob(linear.norm.weight ? "qkv_kb" : "o_kb", 0) << 10);
   const auto launch = [&](auto tiles) {
     LaunchWithAllSharedMemory<StreamLinearKernel<decltype(tiles)>>(
         {unsigned(plan.stream.blocks), 32u * plan.stream.warps, int(shared_bytes)}, stream, params);
   };
   if (linear.format.packed())
     return DispatchPackedFormat(linear.format, [&](auto format) { launch(PackedTiles<decltype(format)>()); });
-  if (linear.backend != Backend::kSm90) return launch(Fp8Tiles<false, 2>());
+  if (linear.backend != Backend::kSm90) return launch(Fp8Tiles<false, kLinearStreamBlocks>());
   params.map = WeightMap(linear.fp8, 1, plan.tile_rows);
-  plan.stream.batch == 2   ? launch(Fp8Tiles<true, 2>())
-  : plan.stream.batch == 3 ? launch(Fp8Tiles<true, 3>())
-  : plan.stream.batch == 4 ? launch(Fp8Tiles<true, 4>())
-                           : launch(Fp8Tiles<true, 6>());
+  launch(Fp8Tiles<true, kLinearStreamBlocks>());
 }
 
 }  // namespace paddle_moe

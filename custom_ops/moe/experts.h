@@ -14,8 +14,7 @@ struct ExpertsShape {
   int num_tokens, top_k, num_experts, hidden, intermediate, shared_intermediate;
   FormatTraits format;
   Backend backend;
-  int expected_rows;     // of an expert, for tokens that are already quantised; else 0
-  bool batch_invariant;  // only the tiled loops, which sum in one order whatever their tiles
+  int expected_rows;  // of an expert, for tokens that are already quantised; else 0
 
   bool portable() const { return backend != Backend::kSm90; }
   __host__ __device__ int slice_width() const { return RoundUp(intermediate, kScaleBlock); }
@@ -74,7 +73,6 @@ struct ExpertsParams {
   FloatType output_type;
   Residual residual;
   PendingChoice pending;  // only if the plan `chooses`
-  ByteRange prefetch;     // for the `stream` loop to have L2 fetch while the previous kernel ends
   Fp8Rows quantized;      // if it has codes, they are the tokens and `input` is not read
 
   // The shared expert's gate and up, which every token reads.

@@ -5,24 +5,13 @@ namespace paddle_moe {
 
 namespace {
 
-// What L2 should fetch while the routing leaves memory idle: weights that this call is sure, or very likely, to read.
-ByteRange WeightsToCome(const ExpertsParams& experts) {
-  const ExpertsShape& shape = experts.shape;
-  if (shape.num_tokens > 256) return {};
-  if (shape.pairs() < 2 * shape.num_experts) return experts.SharedGateUp().First(Knob("shared_mb", 8) << 20);
-  const ByteRange first = experts.FirstExpert(experts.gate_up);
-  return ByteRange{first.start, first.size * shape.num_experts}.First(Knob("first_mb", 8) << 20);
-}
-
 // For the tiled FP8 loops the same pass quantises the tokens.
 void Normalize(const RouterParams& routing, ExpertsParams& experts, const ExpertsPlan& plan, Scratch& scratch,
                cudaStream_t stream) {
   const ExpertsShape& shape = experts.shape;
   RowPass pass{routing.input, routing.input_type, shape.num_tokens, shape.hidden};
   pass.norm = routing.norm, pass.normalized = routing.normalized;
-  (Knob("moe_late", 1) ? pass.late : pass.early) = routing.early[0];
-  if (shape.format.inputs != InputType::kBf16 && shape.backend != Backend::kSm100 && !plan.streams &&
-      Knob("norm_quantizes", 1)) {
+  if (shape.format.inputs != InputType::kBf16 && shape.backend != Backend::kSm100 && !plan.streams) {
     const int blocks = CeilDiv(shape.hidden, kScaleBlock);
     pass.padded_width = blocks * kScaleBlock;
     pass.codes = scratch.Take<uint8_t>(int64_t{shape.num_tokens} * pass.padded_width);
@@ -39,12 +28,11 @@ void Normalize(const RouterParams& routing, ExpertsParams& experts, const Expert
 void LaunchLayer(RouterParams routing, ExpertsParams experts, const ExpertsPlan& plan, Scratch& scratch,
                  cudaStream_t stream) {
   const ExpertsShape& shape = experts.shape;
-  if (!routing.topk_ids) routing.topk_ids = scratch.Take<int64_t>(int64_t{shape.num_tokens} * shape.top_k);
+  routing.topk_ids = scratch.Take<int64_t>(int64_t{shape.num_tokens} * shape.top_k);
   routing.topk_weights = scratch.Take<float>(int64_t{shape.num_tokens} * shape.top_k);
   experts.ids = {routing.topk_ids, true}, experts.weights = routing.topk_weights;
-  routing.early[0] = WeightsToCome(experts);
-  experts.prefetch = experts.prefetch.First(Knob("next_mb", 12) << 20);
-  if (Knob("next_in_router", 0) || !plan.streams) routing.early[1] = experts.prefetch, experts.prefetch = {};
+  // Memory is idle during the routing, and the shared expert is sure to be read. More would slow the router.
+  routing.prefetch = experts.SharedGateUp().First(4 << 20);
   if (routing.norm.weight) {
     experts.input = routing.normalized =
         scratch.Take<uint8_t>(int64_t{shape.num_tokens} * shape.hidden * SizeOf(routing.input_type));

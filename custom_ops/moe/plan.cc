@@ -20,9 +20,9 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
                      values / (2 * kTileRowPairs * kStepDepth) * shape.format.unit_bytes <= 32 << 20;
   const int warps = shape.portable() || brief ? 12 : shape.format.packed() ? 28 : 24;
   plan.stream_gate_up = PlanStream(shape.format, shape.backend, CeilDiv(pairs * shape.intermediate / 8, num_sms),
-                                   CeilDiv(shape.hidden, kScaleBlock), Knob("gate_warps", warps), num_sms);
-  plan.stream_down = PlanStream(shape.format, shape.backend, pairs * down_tiles, shape.slice_width() / kScaleBlock,
-                                Knob("down_warps", warps), num_sms);
+                                   CeilDiv(shape.hidden, kScaleBlock), warps, num_sms);
+  plan.stream_down =
+      PlanStream(shape.format, shape.backend, pairs * down_tiles, shape.slice_width() / kScaleBlock, warps, num_sms);
   return StreamSharedBytes(shape, plan) <= (shape.portable() ? 96 : 220) * 1024;
 }
 
@@ -53,10 +53,10 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   if (shape.expected_rows || (packed ? 2 : 1) * shape.pairs() >= shape.num_experts)
     plan.early_bytes = (packed ? 10 : 4) << 20;
   // The `stream` loop reads 16-bit tokens, and on sm100 only FP8 weights lie as it wants them.
-  if (!shape.batch_invariant && !shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
+  if (!shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
     plan.streams = PlanStreams(shape, num_sms, plan);
-  plan.chooses = plan.streams && shape.num_tokens == 1 && shape.pairs() <= 32 &&
-                 shape.num_experts <= kMostPendingExperts && Knob("chooses", 1);
+  plan.chooses =
+      plan.streams && shape.num_tokens == 1 && shape.pairs() <= 32 && shape.num_experts <= kMostPendingExperts;
   return plan;
 }
 

@@ -36,34 +36,46 @@ __device__ __forceinline__ int LoadExpert(const StreamParams& params) {
   return expert[0];
 }
 
+// One warp calls this. The expert with the largest logit is nearly sure to be chosen, and is found much sooner than
+// the whole choice is. So memory starts on its weights meanwhile.
+__device__ __forceinline__ void PrefetchLikelyExpert(const StreamParams& params) {
+  const PendingChoice& pending = params.experts.pending;
+  const ByteRange& first = params.first_gate_up;
+  int key = INT_MIN;  // the lane's best, with the expert in its low bits
+#pragma unroll
+  for (int expert = LaneIndex(), n = 0; n < kMostPendingExperts / 32; expert += 32, ++n) {
+    if (expert < pending.rule.num_experts)
+      key = max(key, (topk::Reorder(__float_as_int(__ldcg(pending.logits + expert))) & -kMostPendingExperts) | expert);
+  }
+  const int share = (params.grid.Quotient(uint32_t(first.size) / 256) + 1) * 256;
+  const int best = __reduce_max_sync(kFullWarp, key) & (kMostPendingExperts - 1);
+  if (LaneIndex() == 0) Prefetch({first.start + best * first.size, first.size}, int64_t{share} * blockIdx.x, share);
+}
+
 // Waits for the previous kernel, and gives what LoadExpert would. The first warp of every block makes the same choice,
-// and the first block writes it down. That warp runs once before the wait too, on whatever the logits then hold, so
-// that its instructions and the bias are in the caches.
+// and the first block writes it down.
 __device__ __forceinline__ int WaitAndChoose(const StreamParams& params, float* shared) {
   const PendingChoice& pending = params.experts.pending;
-  const RoutingRule& rule = pending.rule;
-  if (threadIdx.x >= 32) return WaitForPreviousKernel(), -1;
+  RoutingRule rule = pending.rule;
+  rule.renormalize &= blockIdx.x == 0;  // The others need no weights.
+  if (32 * threadIdx.x < rule.num_experts) PrefetchSector(pending.bias + 32 * threadIdx.x);
+  WaitForPreviousKernel();
+  if (threadIdx.x / 32 == 1) PrefetchLikelyExpert(params);
+  if (threadIdx.x >= 32) return -1;
   float *const logits = shared, *const bias = shared + kMostPendingExperts;
-  Choice choice;
-  int live_rows = 1;
-#pragma unroll 1
-  for (int rehearsals = params.rehearsals; rehearsals >= 0; --rehearsals) {
-    if (rehearsals == 0) WaitForPreviousKernel();
-    __syncwarp();
 #pragma unroll
-    for (int i = threadIdx.x, n = 0; n < kMostPendingExperts / 32; i += 32, ++n) {
-      if (i < rule.num_experts) CopyAsync4(SharedAddress(bias + i), pending.bias + i);
-      if (n < kMostPendingExperts / 128 && 4 * i < rule.num_experts)
-        CopyAsync16(SharedAddress(logits + 4 * i), pending.logits + 4 * i);
-    }
-    if (pending.live_rows) live_rows = __ldcg(pending.live_rows);
-    CommitCopies();
-    WaitForCopies<0>();
-    __syncwarp();
-    choice = rule.num_experts <= 64    ? RouteToken<2>(logits, bias, rule)
-             : rule.num_experts <= 128 ? RouteToken<4>(logits, bias, rule)
-                                       : RouteToken<8>(logits, bias, rule);
+  for (int i = threadIdx.x, n = 0; n < kMostPendingExperts / 32; i += 32, ++n) {
+    if (i < rule.num_experts) CopyAsync4(SharedAddress(bias + i), pending.bias + i);
+    if (n < kMostPendingExperts / 128 && 4 * i < rule.num_experts)
+      CopyAsync16(SharedAddress(logits + 4 * i), pending.logits + 4 * i);
   }
+  const int live_rows = pending.live_rows ? __ldcg(pending.live_rows) : 1;
+  CommitCopies();
+  WaitForCopies<0>();
+  __syncwarp();
+  const Choice choice = rule.num_experts <= 64    ? RouteToken<2>(logits, bias, rule)
+                        : rule.num_experts <= 128 ? RouteToken<4>(logits, bias, rule)
+                                                  : RouteToken<8>(logits, bias, rule);
   if (threadIdx.x >= rule.top_k)
     return threadIdx.x < params.pairs ? rule.num_experts + int(threadIdx.x) - rule.top_k : -1;
   const int expert = live_rows > 0 ? choice.expert : -1;
@@ -158,7 +170,6 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   PrefetchInputs(params);
 
   // The down kernel reads the ids before it waits, so it may not start before this.
-  if (threadIdx.x == blockDim.x - 1) PrefetchTogether(params.experts.prefetch);
   if (!kChooses) WaitForPreviousKernel();
   const int expert =
       kChooses ? WaitAndChoose(params, reinterpret_cast<float*>(shared + params.choice_offset)) : LoadExpert(params);
@@ -338,7 +349,6 @@ StreamLaunch Describe(const ExpertsShape& shape, const ExpertsPlan& plan, bool d
   params.partials_offset =
       params.inputs_offset + StreamInputs::Bytes(down ? params.pairs : shape.num_tokens, params.input_blocks.value);
   params.choice_offset = params.partials_offset + partial_bytes;
-  params.rehearsals = Knob("rehearsals", 1);
   const int choice_bytes = down || shape.num_tokens > 1 ? 0 : 2 * kMostPendingExperts * sizeof(float);
   return {params, {params.grid.value, 32u * config.warps, params.choice_offset + choice_bytes}};
 }
@@ -383,6 +393,7 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
   StreamLaunch gate_up = Describe(experts.shape, plan, false), down = Describe(experts.shape, plan, true);
   gate_up.params.experts = down.params.experts = experts;
   gate_up.params.hidden = down.params.hidden = hidden;
+  gate_up.params.first_gate_up = experts.FirstExpert(experts.gate_up);
   gate_up.params.first_down = experts.FirstExpert(experts.down);
   gate_up.params.down_share = RoundUp(CeilDiv(gate_up.params.first_down.size, gate_up.params.grid.value), 256);
   KeepOneOnEachSm(gate_up.shape, down.shape);

@@ -16,13 +16,12 @@ struct StreamParams {
   int pairs, slice_width;
   int split_blocks;
   int tile_rows;                                      // down: at most 16, so that the output columns spread evenly
-  int rehearsals;                                     // of a pending choice
   int inputs_offset, partials_offset, choice_offset;  // in shared memory, after the warps' buffers
   SmallDivisor slots, input_blocks, splits;
   SmallDivisor tiles;  // of 16 weight rows: in an expert for gate and up, in a block for down
   SmallDivisor grid;
-  ByteRange first_down;  // gate and up: the first expert's down weights
-  int down_share;        // and how many bytes of an expert's each block prefetches at most
+  ByteRange first_gate_up, first_down;  // gate and up: the first expert's weights
+  int down_share;                       // and how many bytes of an expert's down weights each block prefetches at most
 };
 
 // At most 8 pairs that have the same expert, and where that expert's FP8 weights are.

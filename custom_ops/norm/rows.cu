@@ -50,10 +50,7 @@ __global__ void __launch_bounds__(kMostThreads) RowPassKernel(const __grid_const
   using Half = std::conditional_t<std::is_same_v<T, Fp16>, Fp16, Bf16>;
   const int runs = pass.width / kRun;
   if (pass.norm.weight && blockIdx.x == 0 && threadIdx.x < runs) PrefetchSector(pass.norm.weight + threadIdx.x * kRun);
-  if (threadIdx.x == 0) PrefetchTogether(pass.early);
   WaitThenReleaseNextKernel();
-  if (threadIdx.x == 0) PrefetchTogether(pass.late);
-  if (blockIdx.x >= pass.num_rows) return;
 
   const auto load_weights = [&](int run) {
     return pass.norm.weight && run < runs ? Run::Load<float>(pass.norm.weight, run) : Run{};
@@ -87,12 +84,10 @@ __global__ void __launch_bounds__(kMostThreads) RowPassKernel(const __grid_const
 }  // namespace
 
 void LaunchRowPass(const RowPass& pass, cudaStream_t stream) {
-  // Blocks beyond the rows only prefetch, which one SM does no faster than it loads.
-  const int blocks =
-      pass.early.size + pass.late.size > 0 ? std::max(pass.num_rows, CurrentDevice().num_sms) : pass.num_rows;
   const int threads = std::min(RoundUp(CeilDiv(pass.width, kRun), 32), kMostThreads);
   DispatchFloatType(pass.type, [&](auto value) {
-    LaunchWithAllSharedMemory<RowPassKernel<decltype(value)>>({unsigned(blocks), unsigned(threads)}, stream, pass);
+    LaunchWithAllSharedMemory<RowPassKernel<decltype(value)>>({unsigned(pass.num_rows), unsigned(threads)}, stream,
+                                                              pass);
   });
 }
 

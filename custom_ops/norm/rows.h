@@ -1,7 +1,7 @@
 // One pass over rows: adds a residual, applies RMSNorm, and writes the result in every form that is asked for.
 #pragma once
 
-#include "common/prefetch.h"
+#include "common/device.h"
 
 namespace paddle_moe {
 
@@ -28,8 +28,6 @@ struct RowPass {
   float* scales;
   int64_t scale_row_stride, scale_block_stride;
   bool power_of_two_scales;
-
-  ByteRange early, late;  // for L2 to fetch before and after the previous kernel ends
 };
 
 void LaunchRowPass(const RowPass& pass, cudaStream_t stream);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/backend.h"
+#include "common/prefetch.h"
 #include "common/scratch.h"
 #include "norm/rows.h"
 #include "routing/rule.h"
@@ -28,9 +29,7 @@ struct RouterParams {
   // Only if RoutesByGemv:
   RmsNorm norm;        // applied to the input first
   void* normalized;    // like the input; given with the norm
-  ByteRange early[2];  // for L2 to fetch while the previous kernel ends
-
-  bool batch_invariant;  // A token's bits do not depend on the number of tokens.
+  ByteRange prefetch;  // for L2 to fetch while the previous kernel ends
 
   __host__ __device__ int input_terms() const { return int(input_type) + 1; }
 };
@@ -42,10 +41,8 @@ struct PartialLogits {
 
 void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream);
 
-// For a few tokens, a block multiplies one of them by a few experts. A thread holds 16 values of the token.
-inline bool RoutesByGemv(const RouterParams& params) {
-  return !params.batch_invariant && params.num_tokens <= Knob("gemv_tokens", 8) && params.hidden <= 16 * 512;
-}
+// For a few tokens, a block multiplies one of them by a few experts. A thread holds 8 values of the token.
+inline bool RoutesByGemv(const RouterParams& params) { return params.num_tokens <= 8 && params.hidden <= 8 * 1024; }
 
 // The logits alone, [num_tokens, num_experts padded to a multiple of 4].
 void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t stream);

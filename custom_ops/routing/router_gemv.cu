@@ -6,14 +6,14 @@ namespace paddle_moe {
 
 namespace {
 
-constexpr int kRun = 16, kExperts = 4, kMostThreads = 512;
+constexpr int kRun = 8, kMostThreads = 1024;
 using Run = Floats<kRun>;
 
 // The grid is (runs of experts, tokens).
-template <typename T>
+template <typename T, int kExperts>
 __global__ void __launch_bounds__(kMostThreads)
     GemvLogitsKernel(const __grid_constant__ RouterParams params, float* logits) {
-  __shared__ float warp_sums[kMostThreads / 32][kExperts];
+  __shared__ float warp_sums[kExperts][32];
   const int experts = params.rule.num_experts, runs = params.hidden / kRun, first_expert = blockIdx.x * kExperts;
   const bool inside = threadIdx.x < runs;
   const int run = inside ? threadIdx.x : 0;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMostThreads)
     for (int term = 0; term < kRouterTerms && (term == 0 || term < __ldcv(params.used_terms)); ++term) {
       for (int i = 0; i < kExperts; ++i) PrefetchSector(weights_at(term, i));
     }
-    if (threadIdx.x == 0) PrefetchTogether(params.early[0]), PrefetchTogether(params.early[1]);
+    if (threadIdx.x == 0) PrefetchTogether(params.prefetch);
   }
   WaitThenReleaseNextKernel();
   if (first_expert >= experts) return;
@@ -57,27 +57,28 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
   for (int i = 0; i < kExperts; ++i) {
     const float sum = SumOverLanes(inside ? sums[i] : 0.0f);
-    if (LaneIndex() == 0) warp_sums[threadIdx.x / 32][i] = sum;
+    if (LaneIndex() == 0) warp_sums[i][threadIdx.x / 32] = sum;
   }
   __syncthreads();
-  if (threadIdx.x >= kExperts) return;
-  float sum = 0;
-#pragma unroll
-  for (int warp = 0; warp < kMostThreads / 32; ++warp)
-    sum += 32 * warp < blockDim.x ? warp_sums[warp][threadIdx.x] : 0.0f;
-  logits[blockIdx.y * RoundUp(experts, kExperts) + first_expert + threadIdx.x] = sum;
+  if (threadIdx.x >= 32 * kExperts) return;
+  const int own = threadIdx.x / 32;
+  const float sum = SumOverLanes(32 * LaneIndex() < blockDim.x ? warp_sums[own][LaneIndex()] : 0.0f);
+  if (LaneIndex() == 0) logits[blockIdx.y * RoundUp(experts, 4) + first_expert + own] = sum;
 }
 
 }  // namespace
 
 void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t stream) {
-  // Blocks beyond the experts only prefetch, which one SM does no faster than it loads.
-  const int least_blocks =
-      params.early[0].size + params.early[1].size > 0 ? Knob("gemv_blocks", CurrentDevice().num_sms) : 0;
-  const dim3 grid(std::max(CeilDiv(params.rule.num_experts, kExperts), least_blocks), params.num_tokens);
+  const auto launch = [&](auto value, auto experts) {
+    // Blocks beyond the experts only prefetch, which one SM does no faster than it loads.
+    const int least_blocks = params.prefetch.size > 0 ? CurrentDevice().num_sms : 0;
+    const dim3 grid(std::max(CeilDiv(params.rule.num_experts, int(experts)), least_blocks), params.num_tokens);
+    const unsigned threads = std::max(RoundUp(params.hidden / kRun, 32), 128);
+    LaunchWithAllSharedMemory<GemvLogitsKernel<decltype(value), experts>>({grid, threads}, stream, params, logits);
+  };
   DispatchFloatType(params.input_type, [&](auto value) {
-    LaunchWithAllSharedMemory<GemvLogitsKernel<decltype(value)>>({grid, unsigned(RoundUp(params.hidden / kRun, 32))},
-                                                                 stream, params, logits);
+    params.num_tokens == 1 ? launch(value, std::integral_constant<int, 1>())
+                           : launch(value, std::integral_constant<int, 4>());
   });
 }
 

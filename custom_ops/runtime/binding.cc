@@ -76,7 +76,6 @@ class Stopwatch {
 PYBIND11_MODULE(_kernels, module) {
   using namespace paddle_moe;
   module.def("compute_capability", &ComputeCapability);
-  module.def("set_knobs", [](std::map<std::string, int> knobs) { Knobs() = knobs; });  // KNOB
   module.def("device_name", &DeviceName);
   module.def("device_rates", &DeviceRates);
   module.def("is_capturing", &IsCapturing);

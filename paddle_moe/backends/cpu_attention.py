@@ -21,7 +21,7 @@ def serves(qkv: Tensor, k_cache: Tensor, *others: Any) -> bool:
 
 def paged_attention(qkv: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, *others: Any) -> Tensor:
     _, _, angles, *tensors = others[:7]
-    heads, kv_heads, head_dim, rotary_dim, neox, heads_first, norm_eps, max_queries, scale, window_left = others[7:]
+    heads, kv_heads, head_dim, rotary_dim, neox, heads_first, norm_eps, max_queries, scale, window_left = others[7:-1]
     _check_writable(k_cache)
     _check_writable(v_cache)
     given = [None if tensor is None else tensor.contiguous() for tensor in (qkv, block_table, angles, *tensors)]

@@ -19,14 +19,13 @@ def fusion_of(
     norm: RMSNorm | None,
     residual: paddle.Tensor | None,
     scale: float,
-    prefetch: Any,
     out_dtype: Any = None,
     live_rows: paddle.Tensor | None = None,
 ) -> Fusion:
     """`x` has been checked."""
     if type(scale) is not float and (not isinstance(scale, Real) or isinstance(scale, bool)):
         raise TypeError(f"scale must be a number, not {scale!r}")
-    if norm is residual is prefetch is out_dtype is live_rows is None and scale == 1:
+    if norm is residual is out_dtype is live_rows is None and scale == 1:
         return NO_FUSION
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, not {scale}")
@@ -43,7 +42,7 @@ def fusion_of(
     if live_rows is not None:
         check_tensor("live_rows", live_rows, (paddle.int32,), [1], x)
     eps = 0.0 if norm is None else norm.eps
-    return Fusion(norm_weight, eps, residual, float(scale), _first_weights(prefetch, x), float32_out, live_rows)
+    return Fusion(norm_weight, eps, residual, float(scale), float32_out, live_rows)
 
 
 def fused_call(call: Callable[..., paddle.Tensor], x: paddle.Tensor, fusion: Fusion, *args: Any) -> paddle.Tensor:
@@ -60,14 +59,3 @@ def _is_float32(out_dtype: Any, x: paddle.Tensor) -> bool:
     if name not in ("float32", own):
         raise ValueError(f'out_dtype must be "float32", or {own} like x, not {out_dtype!r}')
     return name == "float32"
-
-
-def _first_weights(layer: Any, x: paddle.Tensor) -> paddle.Tensor | None:
-    if layer is None:
-        return None
-    if not hasattr(layer, "_first_weights"):
-        raise TypeError(f"prefetch must be a Linear, an MLP or a FusedMoE, not {type(layer).__name__}")
-    weights = layer._first_weights() if isinstance(x, paddle.Tensor) else None
-    if weights is not None:
-        check_tensor("prefetch", weights, (weights.dtype,), None, x)
-    return weights

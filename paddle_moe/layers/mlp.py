@@ -26,7 +26,6 @@ class MLP(paddle.nn.Layer):
         bias_attr: bool = False,
         swiglu_limit: float | None = None,
         backend: str = "auto",
-        batch_invariant: bool = False,
         _linears: tuple[Linear, Linear] | None = None,
     ) -> None:
         super().__init__()
@@ -36,8 +35,7 @@ class MLP(paddle.nn.Layer):
             check_positive("swiglu_limit", swiglu_limit)
         shapes = (hidden_size, 2 * intermediate_size), (intermediate_size, hidden_size)
         self.up_gate_proj, self.down_proj = _linears or (
-            Linear(*shape, weight_format, bias_attr=bias_attr, backend=backend, batch_invariant=batch_invariant)
-            for shape in shapes
+            Linear(*shape, weight_format, bias_attr=bias_attr, backend=backend) for shape in shapes
         )
         self.swiglu_limit = swiglu_limit
 
@@ -50,15 +48,11 @@ class MLP(paddle.nn.Layer):
         backend: str = "auto",
         *,
         swiglu_limit: float | None = None,
-        batch_invariant: bool = False,
     ) -> "MLP":
         """Quantise float matrices [2 * intermediate, hidden] and [hidden, intermediate], on their device."""
         hidden, width = check_tensor("down", down, FLOAT_TYPES, ("hidden", "intermediate"))
         check_tensor("gate_up", gate_up, FLOAT_TYPES, [2 * width, hidden], down)
-        first, second = (
-            Linear.from_weights(matrix, None, weight_format, backend, batch_invariant=batch_invariant)
-            for matrix in (gate_up, down)
-        )
+        first, second = (Linear.from_weights(matrix, None, weight_format, backend) for matrix in (gate_up, down))
         return cls.from_linears(first, second, swiglu_limit=swiglu_limit)
 
     @classmethod
@@ -80,11 +74,7 @@ class MLP(paddle.nn.Layer):
         residual: paddle.Tensor | None = None,
         scale: float = 1.0,
         out_dtype: Any = None,
-        prefetch: paddle.nn.Layer | None = None,
     ) -> paddle.Tensor:
         """`residual + scale * mlp(norm(x))`, with the options of `Linear`."""
         hidden = swiglu(self.up_gate_proj(x, norm=norm), self.swiglu_limit)
-        return self.down_proj(hidden, residual=residual, scale=scale, out_dtype=out_dtype, prefetch=prefetch)
-
-    def _first_weights(self) -> paddle.Tensor:
-        return self.up_gate_proj._first_weights()
+        return self.down_proj(hidden, residual=residual, scale=scale, out_dtype=out_dtype)

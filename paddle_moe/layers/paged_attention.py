@@ -9,6 +9,8 @@ from paddle.jit.marker import unified
 from paddle_moe import dispatch
 from paddle_moe.backends import cpu_attention
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_positive, check_tensor
+from paddle_moe.layers.linear import Linear
+from paddle_moe.layers.rms_norm import RMSNorm
 from paddle_moe.ops import attention_core as core
 
 ROPE_STYLES = ("interleaved", "neox", None)
@@ -71,6 +73,9 @@ class PagedAttention(paddle.nn.Layer):
         max_seqlen_q: int | None = None,
         q_norm_weight: Tensor | None = None,
         k_norm_weight: Tensor | None = None,
+        *,
+        projection: Linear | None = None,
+        norm: RMSNorm | None = None,
     ) -> Tensor:
         """Write this step's keys and values to the caches, and return the attention [tokens, heads * head_dim].
 
@@ -79,7 +84,17 @@ class PagedAttention(paddle.nn.Layer):
         `rotary_embs` is [2, 1, positions, 1, rotary_dim / 2]: cosines, then sines. `max_seqlen_q` promises that no
         slot has more new tokens, which lets a decoding step skip the prefill kernel. The norms' weights are
         float32 [head_dim].
+
+        With a `projection`, the first argument is that layer's input, and `norm` is passed on to it. A decoding step
+        then reads the cache while the projection runs.
         """
+        if projection is not None:
+            if not isinstance(projection, Linear):
+                raise TypeError(f"projection must be a paddle_moe.Linear, not {type(projection).__name__}")
+            # Not by a call of the layer, whose hooks could launch kernels between the two.
+            qkv = Linear.forward(projection, qkv, norm=norm)
+        elif norm is not None:
+            raise ValueError("norm must be None when there is no projection")
         heads = (self.num_heads, self.num_kv_heads, self.head_dim)
         check_tensor("qkv", qkv, HALF_TYPES, ["tokens", (self.num_heads + 2 * self.num_kv_heads) * self.head_dim])
         cache = core.KvCache(k_cache, v_cache, block_tables, k_scale, v_scale, self.layout)
@@ -102,7 +117,8 @@ class PagedAttention(paddle.nn.Layer):
         tensors = qkv, k_cache, v_cache, block_tables, k_scale, v_scale, rotary_embs, cu_seqlens_q, seq_lens_decoder
         rope = self.rotary_dim, self.rope_style == "neox", self.layout == "HND", float(self.qk_norm_eps or 0)
         softmax = max_seqlen_q or core.LONGEST, self.softmax_scale, (self.sliding_window or 0) - 1
-        out = _attend(self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax)
+        follows = projection is not None and isinstance(qkv, Tensor)  # A static graph may reorder its ops.
+        out = _attend(self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax, follows)
         return out[0] if isinstance(out, list) else out  # A static graph also returns the caches.
 
     def extra_repr(self) -> str:

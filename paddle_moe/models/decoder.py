@@ -59,22 +59,20 @@ class DecoderLayer(paddle.nn.Layer):
         for linear in qkv_proj, o_proj, *(() if self._mlp_is_whole else mlp.children()):
             linear._split_over = split.group
 
-    def forward(
-        self, h: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, following: Linear | None, kept_rows: Tensor | None
-    ) -> Tensor:
-        """`following` is the next layer's first product. After attention, only `kept_rows` are computed."""
+    def forward(self, h: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, kept_rows: Tensor | None) -> Tensor:
+        """After attention, only `kept_rows` are computed."""
         split, q_norm, k_norm = self._split, self.q_norm, self.k_norm
         attended = self.attention(
-            *(self.qkv_proj(h, norm=self.attention_norm), *caches, *batch[:4]),
+            *(h, *caches, *batch[:4]),
+            projection=self.qkv_proj,
+            norm=self.attention_norm,
             max_seqlen_q=batch.max_seqlen_q,
             q_norm_weight=None if q_norm is None else q_norm.weight,
             k_norm_weight=None if k_norm is None else k_norm.weight,
         )
         if kept_rows is not None:
             attended, h = (ops.shuffle_rows(x, kept_rows, [len(kept_rows), x.shape[1]]) for x in (attended, h))
-        h = self._sum(
-            self.o_proj(attended, residual=h if split.is_first else None, scale=self._scale, prefetch=following)
-        )
+        h = self._sum(self.o_proj(attended, residual=h if split.is_first else None, scale=self._scale))
         mlp, norm = self.mlp, self.mlp_norm
         if isinstance(mlp, MLP):
             if self._mlp_is_whole:
@@ -110,8 +108,7 @@ class Decoder(paddle.nn.Layer):
 
     def forward(self, ids: Tensor, caches: Caches, batch: Batch, kept_rows: Tensor | None = None) -> Tensor:
         """The float32 logits of the tokens `ids`, or of those in `kept_rows`."""
-        h, (*layers, last) = self.embedding(ids), self.layers
-        for layer, own_caches, following in zip(layers, caches, [*layers, last][1:], strict=False):
-            h = layer(h, own_caches, batch, following.qkv_proj, None)
-        h = last(h, caches[-1], batch, None, kept_rows)
+        h = self.embedding(ids)
+        for layer, own_caches in zip(self.layers, caches, strict=True):
+            h = layer(h, own_caches, batch, kept_rows if own_caches is caches[-1] else None)
         return self.head(h, norm=self.norm, scale=self._logits_scale, out_dtype="float32")

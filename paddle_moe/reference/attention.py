@@ -292,6 +292,7 @@ def paged_attention(
     max_queries: int,
     scale: float,
     window_left: int,
+    follows_projection: bool,
     backend: int,
 ) -> Tensor:
     cache = k_cache, v_cache, block_table, k_scale, v_scale

@@ -18,7 +18,6 @@ class LoadedMatrix(NamedTuple):
     tensors: list[paddle.Tensor]
     bias: paddle.Tensor | None
     out_features: int
-    batch_invariant: bool = False
 
 
 def _product(tokens: paddle.Tensor, matrix: LoadedMatrix) -> paddle.Tensor:

@@ -61,8 +61,6 @@ def test_the_fused_steps_are_the_separate_ones(device, kind, shape):
     y = layer(x, norm=norm, residual=residual, scale=-1.5)
     expected = array(residual) - 1.5 * array(layer(norm(x)))
     assert y.dtype == x.dtype and np.median(relative_error(array(y), expected, -1)) < 2**-8
-    for other in "Linear", "MLP", "FusedMoE":
-        assert_same_bits(layer(x, norm=norm, residual=residual, scale=-1.5, prefetch=make(other, device)), y)
 
 
 def test_the_sum_is_rounded_once(device):
@@ -120,7 +118,7 @@ def test_to_static(kind, full_graph):
 
         def forward(self, ids):
             h = self.embedding(ids)
-            return self.layer(h, norm=self.norm, residual=h, scale=0.5, prefetch=self.layer)
+            return self.layer(h, norm=self.norm, residual=h, scale=0.5)
 
     ids = paddle.arange(6).reshape([2, 3])
     expected = Block()(ids)
@@ -148,7 +146,6 @@ def test_a_gradient_for_the_residual_is_refused(kind):
         {"residual": lambda width: normal(2, width, dtype="float32")},
         {"scale": lambda _: float("nan")},
         {"scale": lambda _: True},
-        {"prefetch": RMSNorm},
     ],
 )
 def test_a_wrong_option_is_named(kind, options):

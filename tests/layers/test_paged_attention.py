@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import PagedAttention, extension, ops, timing
+from paddle_moe import Linear, PagedAttention, RMSNorm, extension, ops, timing
 from tests.equipment import ROOT
 from tests.equipment import attention_oracle as oracle
 from tests.equipment.attention_oracle import (
@@ -115,6 +115,41 @@ def test_one_graph_serves_changing_lengths(gpu, backend):
             paddle.device.synchronize(gpu)
             engine.record(counts, out)
     engine.check()
+
+
+def _decode_in_a_row(device, lengths, is_fp8, steps, takes_projection):
+    """The results and the caches of steps that each feed the next, with nothing else on the device between them."""
+    layer = PagedAttention(8, 2, 64, rope_style="neox", qk_norm_eps=1e-6)
+    engine, rng = Engine(layer, np.add(lengths, steps), device, BF16, is_fp8, 64), np.random.default_rng(1)
+    norms = {f"{part}_norm_weight": tensor(rng.uniform(0.5, 2, 64), "float32", device) for part in "qk"}
+    engine.step(lengths, **norms)
+    paddle.set_device(device)
+    projection, norm = Linear.from_weights(tensor(rng.normal(size=(768, 512)) / 23, BF16, device)), RMSNorm(512)
+    x, starts = tensor(rng.normal(size=(len(lengths), 512)), BF16, device), offsets([1] * len(lengths))
+    places = [[tensor(t, "int32", device) for t in (starts, np.add(lengths, step))] for step in range(steps)]
+
+    def decode(x=x):
+        for place in places:
+            if takes_projection:
+                x = engine.call(x, *place, projection=projection, norm=norm, max_seqlen_q=1, **norms)
+            else:
+                x = engine.call(projection(x, norm=norm), *place, max_seqlen_q=1, **norms)
+        return x
+
+    if device == "cpu":
+        return [array(x) for x in (decode(), *engine.caches)]
+    with timing.captured([decode]) as (graph, (out,)):
+        graph.replay()
+        return [array(x) for x in (out, *engine.caches)]
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("lengths", [[0], [62], [700], [5, 127, 300], [70] * 20])
+def test_the_projection_inside_is_the_projection_before(device, lengths, is_fp8):
+    inside, before = (_decode_in_a_row(device, lengths, is_fp8, 4, takes) for takes in (True, False))
+    assert np.isfinite(inside[0]).all()
+    for found, expected in zip(inside, before, strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.gpu

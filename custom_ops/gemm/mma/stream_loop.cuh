@@ -211,9 +211,8 @@ class Fp8Batch {
       for (int chunk = 0; chunk < 8; ++chunk) {
         if (chunk % 2 == 0) LoadMatrices(input, codes + 2 * (i * kScaleBlock + 16 * chunk));
         if (chunk % 2 == 0) LoadMatrices(weights, (own_row ^ 16 * chunk) + i * kStreamBlockBytes);
-        const uint2 upper = DecodeFp8(weights[chunk % 2 * 2]), lower = DecodeFp8(weights[chunk % 2 * 2 + 1]);
-        Mma16x8x16<Fp16>(partials[chunk % 2], {upper.x, lower.x, upper.y, lower.y}, input[chunk % 2 * 2],
-                         input[chunk % 2 * 2 + 1]);
+        MmaFp8Weights(partials[chunk % 2], weights[chunk % 2 * 2], weights[chunk % 2 * 2 + 1], input[chunk % 2 * 2],
+                      input[chunk % 2 * 2 + 1]);
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j)
