@@ -56,7 +56,7 @@ def test_one_value_that_is_not_finite_is_rejected(rubbish):
 
 @on_the_cpu(lambda entry: entry.example().tolerances)
 def test_every_entry_rejects_a_fault_in_every_second_row(name):
-    call = ENTRIES[name].make(Dice(2, tokens=8, experts=4))
+    call = ENTRIES[name].make(Dice(2, tokens=8, experts=4, with_live_rows=False))
     expected = call.run(ORACLE)
     for index in call.tolerances:
         rows = expected[index].astype(np.float32).reshape(-1, expected[index].shape[-1])

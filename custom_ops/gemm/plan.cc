@@ -28,17 +28,20 @@ SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
   const int rows = problem.rows.num_rows, blocks = problem.weights.depth / kScaleBlock;
   int columns = kNarrowestTile;
   while (columns < kWidestTile && CountSmallTiles(problem, columns) > num_sms) columns *= 2;
-  if (CountSmallTiles(problem, columns) > num_sms && rows > 2 * kSmallTileRows) {
+  // A tile's width and its rows change no bits, but tall tiles and slices add in another order.
+  const bool any_order = !problem.batch_invariant;
+  if (any_order && CountSmallTiles(problem, columns) > num_sms && rows > 2 * kSmallTileRows) {
     const int row_tiles = CeilDiv(rows, 2 * kSmallTileRows);
     if (int64_t{row_tiles} * CeilDiv(problem.weights.rows, kWidestTile) <= num_sms)
       return {kWidestTile, 1, EvenTileRows(rows, row_tiles), row_tiles % 2 == 0};
   }
-  if (CountSmallTiles(problem, columns) > 2 * num_sms) return {};
+  if (any_order && CountSmallTiles(problem, columns) > 2 * num_sms) return {};
   // Adding slices takes as long as about ten stages. Clusters of four cannot reach every SM, so they leave some spare.
   const int64_t tiles = CountSmallTiles(problem, kNarrowestTile);
-  const int slices = blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4 ? kMaxDepthSlices
-                     : blocks >= 24 && 2 * tiles <= num_sms                     ? 2
-                                                                                : 1;
+  const int slices = !any_order                                                   ? 1
+                     : blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4 ? kMaxDepthSlices
+                     : blocks >= 24 && 2 * tiles <= num_sms                       ? 2
+                                                                                  : 1;
   const bool paired = rows > kSmallTileRows && slices == 1;
   return {columns, slices, EvenTileRows(rows, RoundUp(CeilDiv(rows, kSmallTileRows), 1 + paired)), paired};
 }
@@ -76,7 +79,8 @@ StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, 
   return best;
 }
 
-PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms) {
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
+                                  int num_sms) {
   // In nanoseconds, as measured on the H100.
   constexpr int kStep = 100, kStepRow = 6, kStoreRow = 30, kTile = 1000, kFinish = 2000, kSmBytes = 60,
                 kMemoryBytes = 3000;
@@ -85,7 +89,7 @@ PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int 
   for (int tile_rows = 16; tile_rows <= std::min(kPackedDenseRows, RoundUp(num_rows, 16)); tile_rows += 16) {
     const int64_t tiles = int64_t{CeilDiv(num_rows, tile_rows)} * panels;
     const int step = std::max(kStep + kStepRow * tile_rows, SlabBytes(format) / kSmBytes);
-    for (int wanted = 1; wanted == 1 || (wanted <= steps && wanted * tiles <= num_sms); ++wanted) {
+    for (int wanted = 1; wanted == 1 || (!batch_invariant && wanted <= steps && wanted * tiles <= num_sms); ++wanted) {
       const int slice_steps = CeilDiv(steps, wanted), slices = CeilDiv(steps, slice_steps);
       const int64_t partial_bytes = int64_t{slices} * num_rows * panels * 2 * kPanelRowPairs * sizeof(float);
       const int64_t cost = CeilDiv(tiles * slices, num_sms) * (slice_steps * step + kStoreRow * tile_rows + kTile) +

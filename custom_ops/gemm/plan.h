@@ -63,7 +63,8 @@ struct PackedDenseConfig {
   int slices, slice_steps;  // of the depth
 };
 
-PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, int num_sms);
+PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
+                                  int num_sms);
 
 struct SmallGemmConfig {
   int tile_columns;  // 32, 64 or 128

@@ -86,6 +86,7 @@ struct GroupedProblem {
   GivenScales weight_scales;
   LinearOutput output;
   Backend backend;
+  bool batch_invariant;  // dense rows only: a row's bits do not depend on their number
 };
 
 struct Fp4Product {

@@ -18,7 +18,7 @@ DataTypes LinearTypes(const DataTypes& inputs, const std::vector<DataTypes>&, co
 // `weights` are the codes or units of one matrix, and then any float32 scales.
 Tensors Linear(const Tensor& given, const Tensors& weights, const OptionalTensor& bias,
                const OptionalTensor& norm_weight, const OptionalTensor& residual, int encoding, int out_features,
-               float eps, float scale, bool float32_out, int backend) {
+               float eps, float scale, bool float32_out, bool batch_invariant, int backend) {
   const DeviceScope scope(given);
   const Tensor x = Aligned(given);
   const OptionalTensor biases = Aligned(bias), weight = Aligned(norm_weight), addends = Aligned(residual);
@@ -38,6 +38,7 @@ Tensors Linear(const Tensor& given, const Tensors& weights, const OptionalTensor
   }
   params.epilogue = {int(x.numel() / depth),     out_features, Data<float>(biases),
                      ResidualOf(addends, scale), Data(out),    FloatTypeOf(out)};
+  params.batch_invariant = batch_invariant;
   WithScratch(x, [&](Scratch& scratch) { LaunchLinear(params, scratch, scope.stream()); });
   return {out};
 }
@@ -49,7 +50,8 @@ Shapes Fp8LinearShapes(const Shape& x, const Shape& weight, const Shape&, Option
 // The weight has a multiple of 8 rows.
 Tensors Fp8Linear(const Tensor& x, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
                   int backend) {
-  return Linear(x, {weight, weight_scale}, bias, {}, {}, int(Encoding::kFp8), weight.dims()[0], 0, 1, false, backend);
+  return Linear(x, {weight, weight_scale}, bias, {}, {}, int(Encoding::kFp8), weight.dims()[0], 0, 1, false, false,
+                backend);
 }
 
 Shapes SwigluShapes(const Shape& x) { return {WithLastAxis(x, x.back() / 2)}; }
@@ -66,7 +68,8 @@ Tensors Activate(const Tensor& given, int activation, float limit) {
 
 PADDLE_MOE_OP(linear, Linear, LinearShapes, LinearTypes)
     .Inputs({"x", paddle::Vec("weights"), Optional("bias"), Optional("norm_weight"), Optional("residual")})
-    .Attrs({"encoding: int", "out_features: int", "eps: float", "scale: float", "float32_out: bool", "backend: int"})
+    .Attrs({"encoding: int", "out_features: int", "eps: float", "scale: float", "float32_out: bool",
+            "batch_invariant: bool", "backend: int"})
     .Outputs({"out"});
 
 PADDLE_MOE_OP(fp8_linear, Fp8Linear, Fp8LinearShapes, FirstType)

@@ -54,6 +54,7 @@ void LaunchTiledFp8(const LinearParams& params, RowPass pass, Scratch& scratch, 
   problem.weights = params.fp8;
   problem.weight_scales = {reinterpret_cast<const uint32_t*>(params.fp8.scales), 0, blocks, 1};
   problem.output = result.output(), problem.backend = params.backend;
+  problem.batch_invariant = params.batch_invariant;
   if (scratch.allocated()) LaunchRowPass(pass, stream);
   LaunchGroupedGemm(problem, scratch, stream);
   if (scratch.allocated()) result.Finish(stream);
@@ -64,8 +65,8 @@ void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratc
   const bool on_hopper = params.backend == Backend::kSm90;
   pass.padded_width = product.steps * kStepDepth, pass.in_wgmma_order = on_hopper;
   pass.bf16 = scratch.Take<uint16_t>(int64_t{pass.num_rows} * pass.padded_width);
-  const PackedDenseConfig config =
-      PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps, CurrentDevice().num_sms);
+  const PackedDenseConfig config = PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps,
+                                                   params.batch_invariant, CurrentDevice().num_sms);
   const TiledOutput result(params, on_hopper ? config.slices : 1, scratch);
   const RowGroups rows{RowLayout::kDense, pass.num_rows, 1};
   PortableProblem portable{TakeTileList(MostTiles(rows, kPortableTileRows), scratch), kPortableTileRows,
@@ -85,7 +86,7 @@ void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratc
 }  // namespace
 
 LinearPlan PlanLinear(const LinearParams& params, const DeviceInfo& device) {
-  if (params.epilogue.num_rows > kStreamMaxInputs) return {LinearPlan::kTiled};
+  if (params.batch_invariant || params.epilogue.num_rows > kStreamMaxInputs) return {LinearPlan::kTiled};
   const bool packed = params.format.packed(), on_hopper = params.backend == Backend::kSm90;
   const int columns = params.epilogue.columns, blocks = CeilDiv(params.depth, kScaleBlock),
             block_columns = CeilDiv(columns, device.num_sms);

@@ -27,6 +27,7 @@ struct LinearParams {
   Fp8Weights fp8;
   PackedProduct packed;  // in their place for a packed format
   LinearEpilogue epilogue;
+  bool batch_invariant;  // A row's bits do not depend on the number of rows.
 };
 
 struct LinearPlan {

@@ -10,8 +10,9 @@ namespace {
 // Describes one call's tokens to the kernels.
 class MoeCall {
  public:
-  MoeCall(const Tensor& x, int backend)
+  MoeCall(const Tensor& x, bool batch_invariant, int backend)
       : scope_(x),
+        batch_invariant_(batch_invariant),
         backend_(BackendOf(backend)),
         x_(Aligned(x)),
         hidden_(x.dims()[x.dims().size() - 1]),
@@ -33,7 +34,7 @@ class MoeCall {
                    sigmoid ? Scoring::kSigmoid : Scoring::kSoftmax,
                    renormalize,
                    scaling_factor};
-    params.backend = backend_;
+    params.backend = backend_, params.batch_invariant = batch_invariant_;
     return params;
   }
 
@@ -46,20 +47,22 @@ class MoeCall {
     DescribeWeights(experts, activation_scales, params);
     params.input = Data(x_), params.input_type = FloatTypeOf(x_);
     params.activation = activation;
+    params.shape.batch_invariant = batch_invariant_;
     params.output = Data(output), params.output_type = FloatTypeOf(output);
     return params;
   }
 
  private:
   const DeviceScope scope_;
+  const bool batch_invariant_;
   const Backend backend_;
   const Tensor x_;
   const int hidden_, num_tokens_;
 };
 
 Tensors MoeRoute(const Tensor& x, const Tensors& router, int top_k, bool sigmoid, bool renormalize, int num_groups,
-                 int top_groups, float scaling_factor, int backend) {
-  const MoeCall call(x, backend);
+                 int top_groups, float scaling_factor, bool batch_invariant, int backend) {
+  const MoeCall call(x, batch_invariant, backend);
   const Shape shape = WithLastAxis(x.shape(), top_k);
   const Tensors chosen = AllocateAll({shape, shape}, {DataType::INT64, DataType::FLOAT32}, x);
   if (call.num_tokens() == 0) return chosen;
@@ -70,15 +73,15 @@ Tensors MoeRoute(const Tensor& x, const Tensors& router, int top_k, bool sigmoid
   return chosen;
 }
 
-Shapes RouteShapes(const Shape& x, const Shapes&, int top_k, bool, bool, int, int, float, int) {
+Shapes RouteShapes(const Shape& x, const Shapes&, int top_k, bool, bool, int, int, float, bool, int) {
   return {WithLastAxis(x, top_k), WithLastAxis(x, top_k)};
 }
 DataTypes RouteTypes(DataType, const DataTypes&) { return {DataType::INT64, DataType::FLOAT32}; }
 
 Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Tensors& experts,
                    const OptionalTensor& activation_scales, int encoding, int width, int activation, float limit,
-                   int backend) {
-  const MoeCall call(x, backend);
+                   bool batch_invariant, int backend) {
+  const MoeCall call(x, batch_invariant, backend);
   const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const Tensor ids = Aligned(topk_ids), weights = Aligned(topk_weights);
@@ -93,16 +96,18 @@ Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_w
 
 Tensors MoeForward(const Tensor& x, const Tensors& router, const Tensors& experts,
                    const OptionalTensor& activation_scales, const OptionalTensor& norm_weight,
-                   const OptionalTensor& residual, const OptionalTensor& live_rows, float eps, float scale, int top_k,
-                   bool sigmoid, bool renormalize, int num_groups, int top_groups, float scaling_factor, int encoding,
-                   int width, int shared_width, int activation, float limit, int backend) {
-  const MoeCall call(x, backend);
+                   const OptionalTensor& residual, const OptionalTensor& live_rows, const OptionalTensor& chosen,
+                   float eps, float scale, int top_k, bool sigmoid, bool renormalize, int num_groups, int top_groups,
+                   float scaling_factor, int encoding, int width, int shared_width, int activation, float limit,
+                   bool batch_invariant, int backend) {
+  const MoeCall call(x, batch_invariant, backend);
   const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const OptionalTensor weight = Aligned(norm_weight), addends = Aligned(residual);
   RouterParams routing =
       call.DescribeRouter(router, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
   routing.norm = {Data<float>(weight), eps}, routing.live_rows = Data<int>(live_rows);
+  routing.topk_ids = Data<int64_t>(chosen);  // Only eager calls give it, since it is written.
   ExpertsParams params = call.DescribeExperts(experts, activation_scales, top_k, encoding, width, shared_width,
                                               ActivationOf(activation, limit), output);
   params.residual = ResidualOf(addends, scale);
@@ -134,19 +139,19 @@ const PythonExports exports([](pybind11::module_& module) { module.def("moe_plan
 
 PADDLE_MOE_OP(moe_route, MoeRoute, RouteShapes, RouteTypes)
     .Inputs({"x", paddle::Vec("router")})
-    .Attrs({PADDLE_MOE_RULE_ATTRS, "backend: int"})
+    .Attrs({PADDLE_MOE_RULE_ATTRS, "batch_invariant: bool", "backend: int"})
     .Outputs({"topk_ids", "topk_weights"});
 
 PADDLE_MOE_OP(moe_experts, MoeExperts, FirstShape, FirstType)
     .Inputs({"x", "topk_ids", "topk_weights", paddle::Vec("experts"), Optional("activation_scales")})
-    .Attrs({"encoding: int", "width: int", "activation: int", "limit: float", "backend: int"})
+    .Attrs({"encoding: int", "width: int", "activation: int", "limit: float", "batch_invariant: bool", "backend: int"})
     .Outputs({"out"});
 
 PADDLE_MOE_OP(moe_forward, MoeForward, FirstShape, FirstType)
     .Inputs({"x", paddle::Vec("router"), paddle::Vec("experts"), Optional("activation_scales"), Optional("norm_weight"),
-             Optional("residual"), Optional("live_rows")})
+             Optional("residual"), Optional("live_rows"), Optional("chosen")})
     .Attrs({"eps: float", "scale: float", PADDLE_MOE_RULE_ATTRS, "encoding: int", "width: int", "shared_width: int",
-            "activation: int", "limit: float", "backend: int"})
+            "activation: int", "limit: float", "batch_invariant: bool", "backend: int"})
     .Outputs({"out"});
 
 }  // namespace

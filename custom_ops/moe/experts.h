@@ -14,7 +14,8 @@ struct ExpertsShape {
   int num_tokens, top_k, num_experts, hidden, intermediate, shared_intermediate;
   FormatTraits format;
   Backend backend;
-  int expected_rows;  // of an expert, for tokens that are already quantised; else 0
+  int expected_rows;     // of an expert, for tokens that are already quantised; else 0
+  bool batch_invariant;  // only the tiled loops, which sum in one order whatever their tiles
 
   bool portable() const { return backend != Backend::kSm90; }
   __host__ __device__ int slice_width() const { return RoundUp(intermediate, kScaleBlock); }

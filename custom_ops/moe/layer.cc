@@ -28,7 +28,7 @@ void Normalize(const RouterParams& routing, ExpertsParams& experts, const Expert
 void LaunchLayer(RouterParams routing, ExpertsParams experts, const ExpertsPlan& plan, Scratch& scratch,
                  cudaStream_t stream) {
   const ExpertsShape& shape = experts.shape;
-  routing.topk_ids = scratch.Take<int64_t>(int64_t{shape.num_tokens} * shape.top_k);
+  if (!routing.topk_ids) routing.topk_ids = scratch.Take<int64_t>(int64_t{shape.num_tokens} * shape.top_k);
   routing.topk_weights = scratch.Take<float>(int64_t{shape.num_tokens} * shape.top_k);
   experts.ids = {routing.topk_ids, true}, experts.weights = routing.topk_weights;
   // Memory is idle during the routing, and the shared expert is sure to be read. More would slow the router.

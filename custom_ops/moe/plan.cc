@@ -53,7 +53,7 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   if (shape.expected_rows || (packed ? 2 : 1) * shape.pairs() >= shape.num_experts)
     plan.early_bytes = (packed ? 10 : 4) << 20;
   // The `stream` loop reads 16-bit tokens, and on sm100 only FP8 weights lie as it wants them.
-  if (!shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
+  if (!shape.batch_invariant && !shape.expected_rows && !(packed && shape.backend == Backend::kSm100))
     plan.streams = PlanStreams(shape, num_sms, plan);
   plan.chooses =
       plan.streams && shape.num_tokens == 1 && shape.pairs() <= 32 && shape.num_experts <= kMostPendingExperts;

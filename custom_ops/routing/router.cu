@@ -16,7 +16,7 @@ namespace {
 constexpr int kStageDepth = 64;  // 128 bytes
 constexpr int kWarpgroupTokens = 64;
 constexpr int kMaxStages = 8;
-constexpr int kMaxSplits = 32;
+constexpr int kMaxSplits = 32, kInvariantSplits = 8;
 constexpr int kChoiceThreads = 256;
 
 struct LogitsPlan {
@@ -40,7 +40,8 @@ LogitsPlan PlanLogits(const RouterParams& params, int num_sms) {
   plan.stages = std::min((many ? 192 : 96) * 1024 / plan.stage_bytes(), kMaxStages);
   const int tiles =
       CeilDiv(params.num_tokens, plan.warpgroups * kWarpgroupTokens) * CeilDiv(experts, plan.tile_experts);
-  plan.split_steps = std::max(CeilDiv(steps, std::clamp(num_sms / tiles, 1, kMaxSplits)), 2);
+  const int splits = params.batch_invariant ? kInvariantSplits : std::clamp(num_sms / tiles, 1, kMaxSplits);
+  plan.split_steps = std::max(CeilDiv(steps, splits), 2);
   plan.splits = RoutesByGemv(params) ? 1 : CeilDiv(steps, plan.split_steps);
   plan.row_stride = RoundUp(experts, 4);
   return plan;

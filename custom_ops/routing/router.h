@@ -31,6 +31,8 @@ struct RouterParams {
   void* normalized;    // like the input; given with the norm
   ByteRange prefetch;  // for L2 to fetch while the previous kernel ends
 
+  bool batch_invariant;  // A token's bits do not depend on the number of tokens.
+
   __host__ __device__ int input_terms() const { return int(input_type) + 1; }
 };
 
@@ -42,7 +44,9 @@ struct PartialLogits {
 void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream);
 
 // For a few tokens, a block multiplies one of them by a few experts. A thread holds 8 values of the token.
-inline bool RoutesByGemv(const RouterParams& params) { return params.num_tokens <= 8 && params.hidden <= 8 * 1024; }
+inline bool RoutesByGemv(const RouterParams& params) {
+  return !params.batch_invariant && params.num_tokens <= 8 && params.hidden <= 8 * 1024;
+}
 
 // The logits alone, [num_tokens, num_experts padded to a multiple of 4].
 void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t stream);

@@ -18,7 +18,7 @@ RandomSource FromGenerator(const Tensor& input, cudaStream_t stream) {
 
 Tensors Sample(const Tensor& input, const OptionalTensor& temperature, const OptionalTensor& min_p,
                const OptionalTensor& top_k, const OptionalTensor& top_p, const OptionalTensor& seeds,
-               const OptionalTensor& offsets, int64_t seed, bool top_k_first) {
+               const OptionalTensor& offsets, int64_t seed, bool top_k_first, bool batch_invariant) {
   const DeviceScope scope(input);
   const Tensor rows = Aligned(input);
   const OptionalTensor temperatures = Aligned(temperature), min_ps = Aligned(min_p), top_ks = Aligned(top_k),
@@ -34,6 +34,7 @@ Tensors Sample(const Tensor& input, const OptionalTensor& temperature, const Opt
   params.top_k = Data<int64_t>(top_ks);
   params.top_p = Data<float>(top_ps);
   params.top_k_first = top_k_first;
+  params.batch_invariant = batch_invariant;
   params.random = seed == -1 && !seeds
                       ? FromGenerator(input, scope.stream())
                       : RandomSource{uint64_t(seed), 0, Data<int64_t>(row_seeds), Data<int64_t>(row_offsets), nullptr};
@@ -69,7 +70,7 @@ Tensors MinPSampling(const Tensor& probs, const Tensor& min_p) { return Filter(p
 PADDLE_MOE_OP(sample, Sample, SampleShapes, SampleTypes)
     .Inputs({"input", Optional("temperature"), Optional("min_p"), Optional("top_k"), Optional("top_p"),
              Optional("seeds"), Optional("offsets")})
-    .Attrs({"seed: int64_t", "top_k_first: bool"})
+    .Attrs({"seed: int64_t", "top_k_first: bool", "batch_invariant: bool"})
     .Outputs({"ids"});
 
 PADDLE_MOE_OP(top_k_renorm_probs, TopKRenormProbs, FirstShape, FirstType).Inputs({"probs", "top_k"}).Outputs({"out"});

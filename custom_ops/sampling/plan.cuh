@@ -67,11 +67,12 @@ inline Plan MakePlan(int batch, int vocab, bool can_use_census, int max_shared_b
 }
 
 template <auto kKernel, typename Params>
-void LaunchOnRows(const Params& params, cudaStream_t stream, bool can_use_census = false) {
+void LaunchOnRows(const Params& params, cudaStream_t stream, bool can_use_census = false,
+                  bool can_use_clusters = true) {
   if (params.batch == 0) return;
   const DeviceInfo& device = CurrentDevice();
-  const Plan plan =
-      MakePlan(params.batch, params.vocab, can_use_census, device.max_shared_bytes, CapacityOf<kKernel>(device));
+  const Plan plan = MakePlan(params.batch, params.vocab, can_use_census, device.max_shared_bytes,
+                             can_use_clusters ? CapacityOf<kKernel>(device) : ClusterCapacity{});
   Launch<kKernel>(plan.shape, stream, params, plan.split);
 }
 

@@ -160,11 +160,13 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SamplePa
 
 void LaunchSample(const SampleParams& params, cudaStream_t stream) {
   using namespace sampling;
-  const bool has_top_p = params.top_p;
-  if (!params.temperature) return LaunchOnRows<SampleKernel<float, AsGiven>>(params, stream, has_top_p);
-  if (params.input_type == FloatType::kBf16) return LaunchOnRows<SampleKernel<Bf16, Exponential>>(params, stream);
-  if (params.input_type == FloatType::kFp16) return LaunchOnRows<SampleKernel<Fp16, Exponential>>(params, stream);
-  LaunchOnRows<SampleKernel<float, Exponential>>(params, stream);
+  const bool has_top_p = params.top_p, clusters = !params.batch_invariant;
+  if (!params.temperature) return LaunchOnRows<SampleKernel<float, AsGiven>>(params, stream, has_top_p, clusters);
+  if (params.input_type == FloatType::kBf16)
+    return LaunchOnRows<SampleKernel<Bf16, Exponential>>(params, stream, false, clusters);
+  if (params.input_type == FloatType::kFp16)
+    return LaunchOnRows<SampleKernel<Fp16, Exponential>>(params, stream, false, clusters);
+  LaunchOnRows<SampleKernel<float, Exponential>>(params, stream, false, clusters);
 }
 
 }  // namespace paddle_moe

@@ -23,7 +23,8 @@ struct SampleParams {
   const float* min_p;        // for logits only
   const int64_t* top_k;
   const float* top_p;
-  bool top_k_first;  // top_p is a share of the mass that top_k keeps, not of the whole row's
+  bool top_k_first;      // top_p is a share of the mass that top_k keeps, not of the whole row's
+  bool batch_invariant;  // A row has one block however few rows there are, which fixes the order of its sums.
   RandomSource random;
   int64_t* ids;  // [batch]
 };

@@ -58,8 +58,11 @@ def unpack_matrix(tensors: Stack, specs: dict[str, TensorSpec], weight_format: W
     return {name: plain[name].reshape(spec.shape) for name, spec in specs.items()}
 
 
-def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
-    return run(cuda.route, moe.route, x, config, router, backend, backend=backend, cpu=cpu.route)
+def route(
+    x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, batch_invariant: bool = False
+) -> list[paddle.Tensor]:
+    kernel = cuda.invariant_route if batch_invariant else cuda.route
+    return run(kernel, moe.route, x, config, router, backend, backend=backend, cpu=cpu.route)
 
 
 def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:

@@ -1,5 +1,6 @@
 """The layers' calls into the extension. Running a layer makes one."""
 
+import functools
 import math
 from typing import Any
 
@@ -58,11 +59,23 @@ def _tensors(loaded: LoadedExperts, *experts: Experts | None) -> list[paddle.Ten
 
 def _options(loaded: LoadedExperts, *widths: int) -> tuple[Any, ...]:
     kind, limit = loaded.config.activation
-    return int(loaded.weight_format.encoding), *widths, int(kind), limit, CUDA_BACKENDS[loaded.backend]
+    return (
+        int(loaded.weight_format.encoding),
+        *widths,
+        int(kind),
+        limit,
+        loaded.batch_invariant,
+        CUDA_BACKENDS[loaded.backend],
+    )
 
 
-def route(x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend) -> list[paddle.Tensor]:
-    return call_kernel("moe_route", x, list(router), *_rule(config), CUDA_BACKENDS[backend])
+def route(
+    x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, batch_invariant: bool = False
+) -> list[paddle.Tensor]:
+    return call_kernel("moe_route", x, list(router), *_rule(config), batch_invariant, CUDA_BACKENDS[backend])
+
+
+invariant_route = functools.partial(route, batch_invariant=True)
 
 
 def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
@@ -77,18 +90,18 @@ def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fus
         options = _options(loaded, loaded.config.intermediate_size, loaded.config.shared_intermediate_size)
         tensors = _tensors(loaded, loaded.routed, loaded.shared), loaded.activation_scales
         fixed = loaded.kernel_arguments["moe_forward"] = tensors, (*_rule(loaded.config), *options)
-    fused = fusion.norm_weight, fusion.residual, fusion.live_rows, fusion.eps, fusion.scale
+    fused = fusion.norm_weight, fusion.residual, fusion.live_rows, fusion.chosen, fusion.eps, fusion.scale
     return call_kernel("moe_forward", x, list(router), *fixed[0], *fused, *fixed[1])
 
 
 def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
     """`quantized_experts` or `masked_experts`, with their references' arguments."""
     *inputs, loaded, expected_rows = args
-    *options, backend = _options(loaded)
+    *options, _, backend = _options(loaded)  # These have only the tiled loops.
     return call_kernel(name, *inputs, _tensors(loaded, loaded.routed), *options, expected_rows, backend)
 
 
 def linear(x: paddle.Tensor, matrix: LoadedMatrix, fusion: Fusion) -> paddle.Tensor:
     tensors = x, matrix.tensors, matrix.bias, fusion.norm_weight, fusion.residual
     options = int(matrix.weight_format.encoding), matrix.out_features, fusion.eps, fusion.scale, fusion.float32_out
-    return call_kernel("linear", *tensors, *options, CUDA_BACKENDS[matrix.backend])
+    return call_kernel("linear", *tensors, *options, matrix.batch_invariant, CUDA_BACKENDS[matrix.backend])

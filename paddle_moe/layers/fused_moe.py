@@ -8,9 +8,9 @@ from typing import Any
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import checkpoints
+from paddle_moe import checkpoints, places
 from paddle_moe.backends import calls
-from paddle_moe.checks import INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_int, check_tensor
+from paddle_moe.checks import INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import untraced, without_backward
 from paddle_moe.formats import format_named
@@ -22,7 +22,9 @@ from paddle_moe.layers.state import State
 from paddle_moe.layers.watch import Watch
 from paddle_moe.parallel import deepep, modes
 from paddle_moe.parallel.collectives import collective
+from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.parallel.shard import Shard
+from paddle_moe.reference.decoder import Fusion
 
 _NO_ROUTER = "This layer was made without a router, so it can only run `experts`."
 
@@ -36,6 +38,8 @@ class FusedMoE(MoeWeights):
     With `parallel`, each rank of `group` (by default, every process) holds only its part, and all of them make the
     layer and call it together. Under "expert" a rank has some of the experts and its own tokens. Under "tensor" it has
     a slice of every expert, and all ranks have the same tokens.
+
+    With `batch_invariant`, a token gets the same bits alone and in any batch.
 
     Attributes:
         config: The layer's `MoEConfig`.
@@ -53,10 +57,11 @@ class FusedMoE(MoeWeights):
         *,
         group: Group | None = None,
         parallel: str | None = None,
+        batch_invariant: bool = False,
         _state: State | None = None,
         _shard: Shard | None = None,
     ) -> None:
-        super().__init__(_shard or Shard.of(config, group, parallel), weight_format, backend, _state)
+        super().__init__(_shard or Shard.of(config, group, parallel), weight_format, backend, batch_invariant, _state)
         self._slots = config.top_k + -(-config.shared_intermediate_size // config.intermediate_size)
 
     @classmethod
@@ -76,6 +81,7 @@ class FusedMoE(MoeWeights):
         *,
         group: Group | None = None,
         parallel: str | None = None,
+        batch_invariant: bool = False,
     ) -> "FusedMoE":
         """Quantise float weights. Matrices are [out, in], and gate rows come before up rows.
 
@@ -92,7 +98,7 @@ class FusedMoE(MoeWeights):
         shard, kind = Shard.of(config, group, parallel), format_named(weight_format)
         matrices = {"gate_up": gate_up, "down": down, "shared_gate_up": shared_gate_up, "shared_down": shared_down}
         state = moe_sources.from_floats(shard, kind, matrices, router, selection_bias, activation_scales)
-        return cls(config, weight_format, backend, _state=state, _shard=shard)
+        return cls(config, weight_format, backend, batch_invariant=batch_invariant, _state=state, _shard=shard)
 
     @classmethod
     def from_quantized(
@@ -106,6 +112,8 @@ class FusedMoE(MoeWeights):
         selection_bias: paddle.Tensor | None = None,
         shared: Sequence[paddle.Tensor] | None = None,
         backend: str = "auto",
+        *,
+        batch_invariant: bool = False,
     ) -> "FusedMoE":
         """Use an engine's block-FP8 tensors where they are, without a copy.
 
@@ -120,7 +128,7 @@ class FusedMoE(MoeWeights):
         """
         routed = gate_up, gate_up_scale, down, down_scale
         state, own = moe_sources.from_engine(Shard.of(config), routed, shared, router, selection_bias)
-        layer = cls(config, "fp8", backend, _state=state)
+        layer = cls(config, "fp8", backend, batch_invariant=batch_invariant, _state=state)
         layer._watches += [Watch(name, tensor, None) for name, tensor in own.items()]
         return layer
 
@@ -135,6 +143,7 @@ class FusedMoE(MoeWeights):
         *,
         group: Group | None = None,
         parallel: str | None = None,
+        batch_invariant: bool = False,
     ) -> "FusedMoE":
         """Load one MoE layer of a checkpoint onto the default device, reading only that layer's tensors.
 
@@ -147,15 +156,23 @@ class FusedMoE(MoeWeights):
             format_named(weight_format)  # before any download
         stored = checkpoints.open_layer(source, layer)
         shard = Shard.of(stored.config, group, parallel)
-        return cls._from_stored(stored, weight_format or stored.weight_format, backend, shard)
+        return cls._from_stored(
+            stored, weight_format or stored.weight_format, backend, shard, batch_invariant=batch_invariant
+        )
 
     @classmethod
     def _from_stored(
-        cls, stored: checkpoints.StoredLayer, weight_format: str, backend: str, shard: Shard | None = None
+        cls,
+        stored: checkpoints.StoredLayer,
+        weight_format: str,
+        backend: str,
+        shard: Shard | None = None,
+        *,
+        batch_invariant: bool = False,
     ) -> "FusedMoE":
         shard = shard or Shard.of(stored.config)
         state = moe_sources.from_checkpoint(shard, format_named(weight_format), stored)
-        return cls(stored.config, weight_format, backend, _state=state, _shard=shard)
+        return cls(stored.config, weight_format, backend, batch_invariant=batch_invariant, _state=state, _shard=shard)
 
     def forward(
         self,
@@ -166,15 +183,18 @@ class FusedMoE(MoeWeights):
         residual: paddle.Tensor | None = None,
         scale: float = 1.0,
         live_rows: paddle.Tensor | None = None,
-    ) -> paddle.Tensor:
+        return_experts: bool = False,
+    ) -> Any:
         """`residual + scale * moe(norm(x))` for `x` [..., hidden] in bf16, fp16 or float32, in its shape and dtype.
 
         Args:
             capacity: Under expert parallelism it bounds every rank's tokens, so that the host need not wait for
                 counts. All ranks pass the same value.
             live_rows: Int32 [1] on the device. Later rows are padding, whose outputs are unspecified.
+            return_experts: Whether to return a pair: the result, and the ids of the experts that it used, as `route`
+                gives them.
         """
-        return _forward(self, x, capacity, norm, residual, scale, live_rows)
+        return _forward(self, x, capacity, norm, residual, scale, live_rows, return_experts)
 
     def route(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The chosen experts (int64) and their weights (float32), each [..., top_k] and best first.
@@ -229,11 +249,23 @@ def _forward(
     residual: Any,
     scale: Any,
     live_rows: Any,
-) -> paddle.Tensor:
+    return_experts: Any,
+) -> Any:
     layer._count_rows(x, layer.config.hidden_size, MAX_PAIRS // layer._slots)
     if (local := layer._operands(x)).router is None:
         raise ValueError(_NO_ROUTER)
     fusion = fusion_of(x, layer.config.hidden_size, norm, residual, scale, live_rows=live_rows)
+    if not return_experts:
+        return _run(x, fusion, local, capacity)
+    check_choice("return_experts", return_experts, (False, True))
+    if not isinstance(x, paddle.Tensor):
+        raise ValueError("return_experts needs an eager call: use to_static(full_graph=False), or call `route`.")
+    with places.as_default(x.place):
+        chosen = paddle.empty([*x.shape[:-1], layer.config.top_k], "int64")
+    return _run(x, fusion._replace(chosen=chosen), local, capacity), chosen
+
+
+def _run(x: paddle.Tensor, fusion: Fusion, local: LocalWeights, capacity: Any) -> paddle.Tensor:
     if local.shard.parallel or capacity is not None:
         return fused_call(functools.partial(without_backward, modes.forward), x, fusion, local.router, local, capacity)
     return fused_call(calls.forward, x, fusion, local.router, local.experts)
@@ -244,7 +276,7 @@ def _route(layer: FusedMoE, x: paddle.Tensor) -> list[paddle.Tensor]:
     layer._count_rows(x, layer.config.hidden_size, MAX_PAIRS // layer.config.top_k)
     if (local := layer._operands(x)).router is None:
         raise ValueError(_NO_ROUTER)
-    return calls.route(x, layer.config, local.router, local.backend)
+    return calls.route(x, layer.config, local.router, local.backend, local.batch_invariant)
 
 
 @untraced

@@ -19,13 +19,15 @@ from paddle_moe.reference.linear import LoadedMatrix
 
 LINEAR_FORMATS = tuple(name for name, kind in FORMATS.items() if not kind.calibrated)
 _ROW_MULTIPLE = 8  # of the buffers on a GPU
+_MOST_INVARIANT_ROWS = 1 << 22  # which the grid of the small FP8 kernel holds
 
 
 class Linear(QuantizedLayer):
     """`paddle.nn.Linear` for inference, in the arithmetic of `weight_format`.
 
     It holds zeros on the default device until `set_state_dict` fills it. The state dict has the format's tensors for
-    one [out, in] matrix and, unless `bias_attr` is False, a float32 `bias`.
+    one [out, in] matrix and, unless `bias_attr` is False, a float32 `bias`. With `batch_invariant`, a row gets the
+    same bits alone and in any batch.
     """
 
     def __init__(
@@ -36,32 +38,60 @@ class Linear(QuantizedLayer):
         *,
         bias_attr: bool | None = None,
         backend: str = "auto",
+        batch_invariant: bool = False,
         _state: State | None = None,
     ) -> None:
         _check_shape(in_features, out_features, weight_format)
         check_choice("bias_attr", bias_attr, (None, True, False))
-        super().__init__(weight_format, backend)
+        super().__init__(weight_format, backend, batch_invariant)
         self.in_features, self.out_features, self._has_bias = in_features, out_features, bias_attr is not False
         self._fill(_state)
 
     @classmethod
     def from_weights(
-        cls, weight: paddle.Tensor, bias: paddle.Tensor | None = None, weight_format: str = "fp8", backend: str = "auto"
+        cls,
+        weight: paddle.Tensor,
+        bias: paddle.Tensor | None = None,
+        weight_format: str = "fp8",
+        backend: str = "auto",
+        *,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """Quantise a float `weight` [out, in], on its device."""
-        return cls._from_floats(("weight", "bias"), weight, bias, weight_format, backend)
+        return cls._from_floats(
+            ("weight", "bias"), weight, bias, weight_format, backend=backend, batch_invariant=batch_invariant
+        )
 
     @classmethod
-    def from_linear(cls, linear: paddle.nn.Linear, backend: str = "auto", *, weight_format: str = "fp8") -> "Linear":
+    def from_linear(
+        cls,
+        linear: paddle.nn.Linear,
+        backend: str = "auto",
+        *,
+        weight_format: str = "fp8",
+        batch_invariant: bool = False,
+    ) -> "Linear":
         """Quantise `linear`, on its device."""
         if not isinstance(linear, paddle.nn.Linear):
             raise TypeError(f"linear must be a paddle.nn.Linear, not {type(linear).__name__}")
         names = "linear.weight", "linear.bias"
-        return cls._from_floats(names, linear.weight.detach().T, linear.bias, weight_format, backend)
+        return cls._from_floats(
+            names,
+            linear.weight.detach().T,
+            linear.bias,
+            weight_format,
+            backend=backend,
+            batch_invariant=batch_invariant,
+        )
 
     @classmethod
     def _from_floats(
-        cls, names: tuple[str, str], weight: paddle.Tensor, bias: paddle.Tensor | None, weight_format: str, backend: str
+        cls,
+        names: tuple[str, str],
+        weight: paddle.Tensor,
+        bias: paddle.Tensor | None,
+        weight_format: str,
+        **options: Any,
     ) -> "Linear":
         out_features, in_features = check_tensor(names[0], weight, FLOAT_TYPES, ("out", "in"))
         _check_shape(in_features, out_features, weight_format)
@@ -70,7 +100,7 @@ class Linear(QuantizedLayer):
         with places.as_default(weight.place):
             state = quantize_matrix(names[0], weight, weight_format)
             state |= {} if bias is None else {"bias": bias.detach().astype("float32").clone()}
-        return cls(in_features, out_features, weight_format, bias_attr="bias" in state, backend=backend, _state=state)
+        return cls(in_features, out_features, weight_format, bias_attr="bias" in state, _state=state, **options)
 
     def forward(
         self,
@@ -116,7 +146,8 @@ class Linear(QuantizedLayer):
 
     def _bind(self, buffers: State) -> LoadedMatrix:
         kind = FORMATS[self.weight_format]
-        return LoadedMatrix(kind, Backend(self.backend), kind.ordered(buffers), buffers.get("bias"), self.out_features)
+        tensors = kind.ordered(buffers), buffers.get("bias")
+        return LoadedMatrix(kind, Backend(self.backend), *tensors, self.out_features, self.batch_invariant)
 
 
 class FP8Linear(Linear):
@@ -129,7 +160,7 @@ class FP8Linear(Linear):
 
 @untraced
 def _forward(layer: Linear, x: paddle.Tensor, norm: Any, residual: Any, scale: float, out_dtype: Any) -> paddle.Tensor:
-    layer._count_rows(x, layer.in_features, MAX_PAIRS)
+    layer._count_rows(x, layer.in_features, _MOST_INVARIANT_ROWS if layer._batch_invariant else MAX_PAIRS)
     fusion = fusion_of(x, layer.out_features, norm, residual, scale, out_dtype)
     return fused_call(calls.linear, x, fusion, layer._operands(x))
 

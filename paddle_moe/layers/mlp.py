@@ -26,6 +26,7 @@ class MLP(paddle.nn.Layer):
         bias_attr: bool = False,
         swiglu_limit: float | None = None,
         backend: str = "auto",
+        batch_invariant: bool = False,
         _linears: tuple[Linear, Linear] | None = None,
     ) -> None:
         super().__init__()
@@ -35,7 +36,8 @@ class MLP(paddle.nn.Layer):
             check_positive("swiglu_limit", swiglu_limit)
         shapes = (hidden_size, 2 * intermediate_size), (intermediate_size, hidden_size)
         self.up_gate_proj, self.down_proj = _linears or (
-            Linear(*shape, weight_format, bias_attr=bias_attr, backend=backend) for shape in shapes
+            Linear(*shape, weight_format, bias_attr=bias_attr, backend=backend, batch_invariant=batch_invariant)
+            for shape in shapes
         )
         self.swiglu_limit = swiglu_limit
 
@@ -48,11 +50,15 @@ class MLP(paddle.nn.Layer):
         backend: str = "auto",
         *,
         swiglu_limit: float | None = None,
+        batch_invariant: bool = False,
     ) -> "MLP":
         """Quantise float matrices [2 * intermediate, hidden] and [hidden, intermediate], on their device."""
         hidden, width = check_tensor("down", down, FLOAT_TYPES, ("hidden", "intermediate"))
         check_tensor("gate_up", gate_up, FLOAT_TYPES, [2 * width, hidden], down)
-        first, second = (Linear.from_weights(matrix, None, weight_format, backend) for matrix in (gate_up, down))
+        first, second = (
+            Linear.from_weights(matrix, None, weight_format, backend, batch_invariant=batch_invariant)
+            for matrix in (gate_up, down)
+        )
         return cls.from_linears(first, second, swiglu_limit=swiglu_limit)
 
     @classmethod

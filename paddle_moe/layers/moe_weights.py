@@ -12,6 +12,7 @@ from paddle_moe.formats import FORMATS, Experts, TensorSpec, WeightFormat
 from paddle_moe.layers.quantized import QuantizedLayer
 from paddle_moe.layers.rank_state import BOUNDS
 from paddle_moe.layers.state import State
+from paddle_moe.parallel.collectives import check_sums_are_invariant
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.parallel.shard import Shard
 from paddle_moe.reference.moe import LoadedExperts
@@ -38,8 +39,12 @@ def expert_state(routed: Experts | None, shared: Experts | None) -> State:
 
 
 class MoeWeights(QuantizedLayer):
-    def __init__(self, shard: Shard, weight_format: str, backend: str, state: State | None) -> None:
-        super().__init__(weight_format, backend)
+    def __init__(
+        self, shard: Shard, weight_format: str, backend: str, batch_invariant: bool, state: State | None
+    ) -> None:
+        super().__init__(weight_format, backend, batch_invariant)
+        if batch_invariant and shard.parallel == "tensor":
+            check_sums_are_invariant(shard.group)
         self.config, self.shard, self._has_router = shard.config, shard, state is None or ROUTER in state
         self._split_over = shard.group
         self._fill(state)
@@ -90,12 +95,12 @@ class MoeWeights(QuantizedLayer):
         return state | expert_state(routed, shared) | others
 
     def _bind(self, buffers: State) -> LocalWeights:
-        shard, scales = self.shard, buffers.get(ACTIVATION_SCALES)
+        shard, scales, invariant = self.shard, buffers.get(ACTIVATION_SCALES), self.batch_invariant
         kind = FORMATS[self.weight_format], Backend(self.backend)
         router = Router(*(buffers[f"router_{name}"] for name in Router._fields)) if self._has_router else None
         shared, shared_alone, experts = Experts.among(buffers, "shared_") if shard.shared_width else None, None, None
         if shared and shard.parallel == "expert":
-            shared_alone, shared = LoadedExperts(shard.shared_config, *kind, shared, None, scales), None
+            shared_alone, shared = LoadedExperts(shard.shared_config, *kind, shared, None, scales, invariant), None
         if shard.has_routed:
-            experts = LoadedExperts(shard.routed_config, *kind, Experts.among(buffers), shared, scales)
-        return LocalWeights(shard, *kind, router, experts, shared_alone)
+            experts = LoadedExperts(shard.routed_config, *kind, Experts.among(buffers), shared, scales, invariant)
+        return LocalWeights(shard, *kind, invariant, router, experts, shared_alone)

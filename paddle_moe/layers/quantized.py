@@ -15,7 +15,7 @@ from paddle.pir import Value
 from paddle_moe import places
 from paddle_moe.backends import backend_for
 from paddle_moe.backends.finite import check_finite
-from paddle_moe.checks import FLOAT_TYPES, check_tensor
+from paddle_moe.checks import FLOAT_TYPES, check_choice, check_tensor
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend
 from paddle_moe.formats import FORMATS, TensorSpec, format_named
 from paddle_moe.layers import rank_state
@@ -30,11 +30,23 @@ class QuantizedLayer(paddle.nn.Layer):
     and calls `_fill`. Its calls run on `_operands`, which is what its `_bind` makes of the buffers.
     """
 
-    def __init__(self, weight_format: str, backend: str) -> None:
+    def __init__(self, weight_format: str, backend: str, batch_invariant: bool = False) -> None:
         super().__init__()
+        check_choice("batch_invariant", batch_invariant, (False, True))
+        self._batch_invariant = bool(batch_invariant)
         self.weight_format, self.backend, self._requested_backend = format_named(weight_format).name, "", backend
         self._watches: list[Watch] = []
         self._split_over: Group | None = None  # if it is one rank's part of a whole
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token gets the same bits alone and in any batch."""
+        return self._batch_invariant
+
+    def _make_batch_invariant(self) -> None:
+        _check_is_invariant(Backend(self.backend))
+        self._batch_invariant = True
+        self._bound = self._bind(self._buffers)
 
     def _state_specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
@@ -66,7 +78,10 @@ class QuantizedLayer(paddle.nn.Layer):
             self._adopt(state, backend)
 
     def _choose_backend(self) -> Backend:
-        return backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
+        backend = backend_for(self._requested_backend, paddle.empty([1], "uint8"), self.weight_format)
+        if self.batch_invariant:
+            _check_is_invariant(backend)
+        return backend
 
     def _adopt(self, state: State, backend: Backend) -> None:
         """Make the buffers from a checked state dict on the default device, sharing its memory if they can."""
@@ -95,6 +110,8 @@ class QuantizedLayer(paddle.nn.Layer):
             self._load_writes()
         if not isinstance(x, Value):
             return self._bound
+        if self.batch_invariant and self.backend not in CUDA_BACKENDS:
+            raise ValueError("On a CPU, batch_invariant needs eager calls: use to_static(full_graph=False).")
         place, default = self._anchor().place, places.default_place()
         if self.backend in CUDA_BACKENDS and str(place) != str(default):
             raise ValueError(f"A static graph runs on {default}, but the layer is on {place}: use paddle.set_device.")
@@ -221,3 +238,10 @@ class QuantizedLayer(paddle.nn.Layer):
                 self._adopt(
                     {name: places.moved(tensor, place) for name, tensor in self._plain_state().items()}, backend
                 )
+
+
+def _check_is_invariant(backend: Backend) -> None:
+    if backend is Backend.REFERENCE:
+        raise ValueError(
+            "batch_invariant needs our GPU or CPU kernels, not the reference backend. `paddle-moe info` lists them."
+        )

@@ -56,8 +56,12 @@ def _sample(
     min_p: paddle.Tensor | float | None = None,
     top_k: paddle.Tensor | int | None = None,
     top_p: paddle.Tensor | float | None = None,
+    batch_invariant: bool = False,
 ) -> paddle.Tensor:
     check_choice("order", order, ORDERS)
+    check_choice("batch_invariant", batch_invariant, (False, True))
+    if batch_invariant and seeds is None:
+        raise ValueError("batch_invariant needs seeds, since a row's draw otherwise depends on its place")
     check_int("seed", seed, -1, MAX_INT64)
     if seeds is not None:
         _check_per_row("seeds", seeds, paddle.int64, rows)
@@ -70,13 +74,11 @@ def _sample(
     min_p = None if min_p is None else _limit("min_p", min_p, rows)
     top_k = None if top_k is None else _limit("top_k", top_k, rows)
     top_p = None if top_p is None else _limit("top_p", top_p, rows)
-    top_k_first = order == "top_k_first"
+    options = seed, order == "top_k_first", bool(batch_invariant)
     if seed == -1 and seeds is None and not isinstance(rows, paddle.Tensor):
         # Paddle merges ops of a static graph that have equal inputs. Unseeded, the kernel does not read these.
         offsets = paddle.full([paddle.shape(rows)[0]], next(_traced_draws), "int64")
-    return dispatch.run(
-        "sample", reference.sample, rows, temperature, min_p, top_k, top_p, seeds, offsets, seed, top_k_first
-    )
+    return dispatch.run("sample", reference.sample, rows, temperature, min_p, top_k, top_p, seeds, offsets, *options)
 
 
 @unified
@@ -146,15 +148,16 @@ def sample_from_logits(
     seed: int = -1,
     seeds: paddle.Tensor | None = None,
     offsets: paddle.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> paddle.Tensor:
     """Draw int64 ids [batch, 1] from bf16, fp16 or float32 `logits` [batch, vocab], without storing probabilities.
 
     This is the softmax of `logits / temperature`, then `min_p_sampling`, then `top_k_top_p_sampling`.
-    `temperature <= 0` takes the first largest logit.
+    `temperature <= 0` takes the first largest logit. With `batch_invariant`, no draw depends on the size of the batch.
     """
     _check_rows("logits", logits, FLOAT_TYPES)
     temperature = _limit("temperature", temperature, logits)
-    return _sample(logits, order, seed, seeds, offsets, temperature, min_p, top_k, top_p)
+    return _sample(logits, order, seed, seeds, offsets, temperature, min_p, top_k, top_p, batch_invariant)
 
 
 @unified

@@ -65,6 +65,12 @@ def _is_gloo(group: Group) -> bool:
     return bool(group.backend == "GLOO")
 
 
+def check_sums_are_invariant(group: Group | None) -> None:
+    """An all-reduce adds in an order that depends on a value's place in the message. Two terms have only one sum."""
+    if group is not None and group.nranks > 2:
+        raise ValueError(f"batch_invariant needs sums over at most 2 ranks, not {group.nranks}")
+
+
 def all_reduce(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
     """The ranks' sum. It may take the place of `tensor`."""
     if _is_gloo(group):  # It cannot add bf16.

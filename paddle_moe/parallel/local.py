@@ -15,6 +15,7 @@ class LocalWeights(NamedTuple):
     shard: Shard
     weight_format: WeightFormat
     backend: Backend
+    batch_invariant: bool
     router: Router | None
     experts: LoadedExperts | None
     shared_alone: LoadedExperts | None  # Under expert parallelism the shared expert runs as one routed expert.

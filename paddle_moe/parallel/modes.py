@@ -25,8 +25,10 @@ def forward(
     with places.as_default(x.place):
         if fusion.norm_weight is not None:
             x, _ = dispatch.run("rms_norm", rms_norm, x, fusion.norm_weight, None, fusion.eps, backend=local.backend)
+        if local.shard.parallel == "expert" or fusion.chosen is not None:
+            ids, weights = calls.route(x, local.shard.config, router, local.backend, local.batch_invariant)
+            fusion.record(ids)
         if local.shard.parallel == "expert":
-            ids, weights = calls.route(x, local.shard.config, router, local.backend)
             y = _across_experts(x, ids, weights, local, capacity, with_shared=True)
         else:
             y = _sum_of_slices(x, local, calls.forward, router)
@@ -53,6 +55,7 @@ def settings(local: LocalWeights) -> dict[str, Any]:
         **dataclasses.asdict(local.shard.config),
         "weight_format": local.weight_format.name,
         "backend": local.backend.value,
+        "batch_invariant": local.batch_invariant,
         "The router's checksum": router
         and [zlib.crc32(part.numpy().tobytes()) for part in (router.terms, router.bias)],
     }

@@ -20,7 +20,9 @@ def embedding(ids: paddle.Tensor, weight: paddle.Tensor, scale: float) -> paddle
 
 def normalize(values: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
     """RMSNorm of float32 `values` along their last axis, not yet rounded."""
-    return values * paddle.rsqrt(values.square().mean(axis=-1, keepdim=True) + eps) * weight
+    # On a CPU, the last bit of a float32 `rsqrt` depends on a row's place in the batch.
+    mean_squares = (values.square().mean(axis=-1, keepdim=True) + eps).astype("float64")
+    return values * paddle.rsqrt(mean_squares).astype("float32") * weight
 
 
 def rms_norm(
@@ -47,12 +49,17 @@ class Fusion(NamedTuple):
     scale: float = 1.0
     float32_out: bool = False
     live_rows: paddle.Tensor | None = None  # int32 [1]: later rows take no routed expert
+    chosen: paddle.Tensor | None = None  # int64 [..., top_k], which an eager call fills with the experts' ids
 
     def finish(self, y: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
         """`residual + scale * y` for a float32 `y`, rounded once."""
         y = y if self.scale == 1 else y * self.scale
         y = y if self.residual is None else y + self.residual.astype("float32")
         return y if self.float32_out else y.astype(dtype)
+
+    def record(self, ids: paddle.Tensor) -> None:
+        if self.chosen is not None and self.chosen.size:
+            self.chosen.copy_(ids.reshape(self.chosen.shape), False)
 
 
 NO_FUSION = Fusion()

@@ -18,6 +18,7 @@ class LoadedMatrix(NamedTuple):
     tensors: list[paddle.Tensor]
     bias: paddle.Tensor | None
     out_features: int
+    batch_invariant: bool = False
 
 
 def _product(tokens: paddle.Tensor, matrix: LoadedMatrix) -> paddle.Tensor:

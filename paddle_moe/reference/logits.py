@@ -13,7 +13,8 @@ def token_logprobs(logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
     shifted, ids = logits.astype("float32"), ids.reshape([-1, 1]).astype("int64")
     shifted = shifted - shifted.max(axis=1, keepdim=True)
     inside = paddle.minimum(ids.clip(min=0), paddle.shape(logits)[1].astype("int64") - 1)
-    total = paddle.exp(shifted).astype("float64").sum(axis=1, keepdim=True)
+    # On a CPU, the last bit of a float32 `exp` depends on an entry's place in the batch.
+    total = paddle.exp(shifted.astype("float64")).sum(axis=1, keepdim=True)
     logprobs = shifted.take_along_axis(inside, axis=1, broadcast=False) - paddle.log(total).astype("float32")
     return paddle.where(inside == ids, logprobs, paddle.full_like(logprobs, math.nan)).flatten()
 

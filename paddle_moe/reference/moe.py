@@ -31,6 +31,7 @@ class LoadedExperts:
     routed: Experts
     shared: Experts | None = None
     activation_scales: paddle.Tensor | None = None
+    batch_invariant: bool = False
     # By kernel, the arguments that are the same in every call.
     kernel_arguments: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict, init=False)
 
@@ -109,6 +110,7 @@ def forward(
     if fusion.live_rows is not None:
         is_live = indices_along(tokens, 0) < fusion.live_rows.astype("int64")
         ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
+    fusion.record(ids)
     total = sums(tokens, ids, weights, loaded, loaded.routed)
     if loaded.shared is not None:
         shape = [length_of(tokens, 0), 1]

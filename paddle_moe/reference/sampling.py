@@ -66,12 +66,14 @@ def _find_entries(weights: paddle.Tensor, order: paddle.Tensor, uniforms: paddle
     return order.index_select(places.flatten()).reshape(paddle.shape(places))
 
 
-def _softmax_weights(logits: paddle.Tensor, temperature: paddle.Tensor) -> paddle.Tensor:
+def _softmax_weights(logits: paddle.Tensor, temperature: paddle.Tensor, batch_invariant: bool) -> paddle.Tensor:
     """Softmax, scaled so that the largest weight is 1."""
     logits = logits.astype("float32")
     peak = paddle.where(logits > -FLOAT32_MAX, logits, paddle.full_like(logits, -FLOAT32_MAX)).max(1, keepdim=True)
     exponents = (logits - peak) / temperature
-    weights = _keep(paddle.exp(exponents), exponents > LEAST_EXPONENT)  # On a CPU, exp(-inf) is not quite 0.
+    # On a CPU, the last few entries of a tensor get another float32 `exp` than the others.
+    powers = paddle.exp(exponents.astype("float64")).astype("float32") if batch_invariant else paddle.exp(exponents)
+    weights = _keep(powers, exponents > LEAST_EXPONENT)  # On a CPU, exp(-inf) is not quite 0.
     return paddle.where(logits == peak, paddle.ones_like(weights), weights)
 
 
@@ -102,6 +104,7 @@ def sample(
     offsets: paddle.Tensor | None,
     seed: int,
     top_k_first: bool,
+    batch_invariant: bool,
 ) -> paddle.Tensor:
     """One id for each row of probabilities, or of logits if there is a temperature."""
     if rows.shape[0] == 0:
@@ -114,7 +117,7 @@ def sample(
         weights = _positive(rows)
     else:
         greedy = greedy | ~(_column(temperature) > 0)
-        weights = _softmax_weights(rows, _keep(_column(temperature), ~greedy))
+        weights = _softmax_weights(rows, _keep(_column(temperature), ~greedy), batch_invariant)
     if min_p is not None:
         weights = min_p_sampling(weights, min_p)
     weights = weights.astype("float64")

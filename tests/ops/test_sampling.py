@@ -438,7 +438,7 @@ def test_registered_ops_infer_their_outputs(kernels):
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         probs, share = paddle.static.data("probs", [-1, 50], "float32"), paddle.static.data("share", [-1], "float32")
         top_k = paddle.static.data("top_k", [-1], "int64")
-        ids = dispatch.call_kernel("sample", probs, None, None, top_k, share, None, None, -1, False)
+        ids = dispatch.call_kernel("sample", probs, None, None, top_k, share, None, None, -1, False, False)
         assert (ids.shape, ids.dtype) == ([-1, 1], paddle.int64)
         for name, limit in ("top_k_renorm_probs", top_k), ("min_p_sampling", share):
             out = dispatch.call_kernel(name, probs, limit)

@@ -107,7 +107,8 @@ __device__ __forceinline__ void Consume(const PackedDenseProblem& problem, const
       PADDLE_MOE_CASE(112)
       PADDLE_MOE_CASE(128)
 #undef PADDLE_MOE_CASE
-          default : __builtin_unreachable();
+      default:
+        __builtin_unreachable();
     }
     FenceRegisters(totals[0]), FenceRegisters(totals[1]);
     if (2 * own_pair >= problem.output.columns) return;

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from paddle_moe import MLP, Linear, RMSNorm, ops
+from paddle_moe.dispatch import CUDA_BACKENDS
 from paddle_moe.layers.linear import LINEAR_FORMATS
 from tests.equipment.catalogue.backends import GPU_BACKENDS
 from tests.equipment.catalogue.calls import BF16, FEW, Call, Dice, entry, op
@@ -47,9 +48,13 @@ def fused(dice, x, out_features, layers, out_dtype=None):
     tensors, options = {"x": x}, {"scale": scale} | ({"out_dtype": out_dtype} if out_dtype else {})
     if dice.flag("with_residual"):
         tensors["residual"] = dice.normal(len(x), out_features, dtype=np.dtype(out_dtype or x.dtype).type, size=0.2)
+    is_invariant = dice.pick("invariant", False, False, True)
 
     @functools.cache
     def bind(device):
+        for layer in layers(device).sublayers(include_self=True) if is_invariant else ():
+            if getattr(layer, "backend", None) in CUDA_BACKENDS:
+                layer._make_batch_invariant()
         weight = to_paddle(Dice().positive(x.shape[1]), device)
         norm = RMSNorm(x.shape[1], 0.5, _state={"weight": weight}) if has_norm else None
         return functools.partial(layers(device), norm=norm, **options)
