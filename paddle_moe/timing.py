@@ -31,7 +31,7 @@ def captured(calls: Sequence[Call]) -> Iterator[tuple[CUDAGraph, list[Any]]]:
         graph.reset()
 
 
-def replay_us(graph: CUDAGraph, flush_cache: bool = False, least_ms: float = 40.0) -> float:
+def replay_us(graph: CUDAGraph, flush_cache: bool = False, least_ms: float = 40.0, rest_seconds: float = 0.1) -> float:
     """The median time of at least 7 replays that together take about `least_ms`, after a short rest."""
     anchor = paddle.empty([128 << 20 if flush_cache else 1], "uint8")
 
@@ -46,7 +46,7 @@ def replay_us(graph: CUDAGraph, flush_cache: bool = False, least_ms: float = 40.
         return stopwatch.intervals_us()[::2]
 
     estimate = laps(2)[1]
-    time.sleep(0.1)  # Lets the clocks recover from the power limit.
+    time.sleep(rest_seconds)  # Lets the clocks recover from the power limit.
     return statistics.median(laps(min(max(7, round(least_ms * 1000 / estimate)), 100)))
 
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "docs/benchmarks"
 PAGES = [ROOT / "README.md", RESULTS / "README.md", ROOT / "docs/parallelism.md"]
 # <!-- KIND ARGUMENT --> ... <!-- end -->
-SECTION = re.compile(r"(<!-- (grid|list|summary|cost) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+SECTION = re.compile(r"(<!-- (grid|list|sweep|summary|cost) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Rows = dict[str, dict[str, Any]]
 
@@ -88,6 +88,13 @@ def listing(prefix: str) -> str:
     return table(["case", *cells], zip([name.removeprefix(prefix) for name in names], *cells.values(), strict=True))
 
 
+def sweep(prefix: str) -> str:
+    """Cases by numbers of rows."""
+    times = {name.removeprefix(prefix): OURS[name]["us_at_rows"] for name in names_under(prefix)}
+    rows = [[name, *map(time_text, each.values())] for name, each in times.items()]
+    return table(["us at rows", *next(iter(times.values()))], rows)
+
+
 def summary(prefixes: str) -> str:
     """A family in each row."""
     rows = []
@@ -121,7 +128,7 @@ def plot() -> None:
 
 def update(check: bool) -> None:
     """With `check`, it only compares the tables."""
-    writers = {"grid": grid, "list": listing, "summary": summary, "cost": cost}
+    writers = {"grid": grid, "list": listing, "sweep": sweep, "summary": summary, "cost": cost}
     for page in PAGES:
         text = SECTION.sub(lambda match: match[1] + writers[match[2]](match[3]) + match[4], page.read_text())
         if not check:
