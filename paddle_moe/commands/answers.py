@@ -1,7 +1,10 @@
 """The JSON-lines files of `paddle-moe generate`."""
 
+import codecs
+import fcntl
 import json
 import os
+import re
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -9,7 +12,15 @@ from typing import Any, NamedTuple
 from paddle_moe import Completion
 from paddle_moe.models.options import NAMES, Options
 
-_LINE, _ANSWERS = "line", "answers"
+# Fields that look like options. Taken for the user's own, they would change nothing, and say nothing.
+_REFUSED = {
+    **dict.fromkeys(("n", "stop", "logprobs"), "holds for all lines, so give it to the command instead"),
+    **dict.fromkeys(("stop_token_ids", "ignore_eos"), "is an option of CausalLM.generate, and not of this command"),
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), 'is called "max_tokens" here'),
+    "chat_template_kwargs": 'is called "chat_options" here',
+}
+# JSON allows these bare, but they would end a line for some readers, drive a terminal, or not be UTF-8.
+_ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Request(NamedTuple):
@@ -17,18 +28,22 @@ class Request(NamedTuple):
     fields: dict[str, Any]  # all of the line's, which its answer repeats
     prompt: Any
     options: Options
+    chat_options: dict[str, Any]
 
 
 def read_requests(path: Path, defaults: dict[str, Any]) -> list[Request]:
     requests = []
     try:
         with path.open(encoding="utf-8-sig") as lines:
-            numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+            numbered = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} must be UTF-8: {error}") from error
     for number, line in numbered:
         try:
             requests.append(_request(number, json.loads(line), defaults))
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg} (column {error.colno}). Each line must be a whole JSON object."
+            raise ValueError(f"{path}, line {number}: {cause}") from error
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, line {number}: {error}") from error
     return requests
@@ -37,29 +52,33 @@ def read_requests(path: Path, defaults: dict[str, Any]) -> list[Request]:
 def _request(line: int, fields: Any, defaults: dict[str, Any]) -> Request:
     if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
         raise ValueError('each line must be an object with either "prompt" or "messages"')
-    if refused := [key for key in ("n", "stop", "logprobs") if key in fields]:
-        raise ValueError(f'"{refused[0]}" holds for all lines, so give it to the command instead')
+    if refused := [key for key in _REFUSED if key in fields]:
+        raise ValueError(f'"{refused[0]}" {_REFUSED[refused[0]]}')
     options = Options(**defaults | {name: fields[name] for name in NAMES if name in fields})
-    return Request(line, fields, fields.get("prompt", fields.get("messages")), options)
+    if not isinstance(chat_options := fields.get("chat_options") or {}, dict):
+        raise ValueError(f'"chat_options" must be an object, not {chat_options!r}')
+    tools = {"tools": fields["tools"]} if fields.get("tools") else {}
+    return Request(line, fields, fields.get("prompt", fields.get("messages")), options, tools | chat_options)
 
 
 class AnswerFile:
-    """Takes each answer as it is finished, and is put in the requests' order when all are there."""
+    """Takes each answer as it is finished, and is put in the requests' order when all are there.
 
-    def __init__(self, path: Path, requests: list[Request]) -> None:
-        self._path, self._count, self._lines = path, len(requests), dict[int, bytes]()
-        *lines, unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
-        openings = {request.line: _opening(request) for request in requests}
-        for number, line in enumerate(lines, 1):
-            own = _line_number(line)
-            if own not in openings or own in self._lines or not line.startswith(openings[own]):
-                raise ValueError(f"Line {number} of {path} answers no line of this input. Choose another --output.")
-            self._lines[own] = line + b"\n"
-        # A job that was killed may have written a part of a line.
-        if unfinished and not any(each.startswith(unfinished[: len(each)]) for each in openings.values()):
-            raise ValueError(f"The last line of {path} answers no line of this input. Choose another --output.")
-        self._file = path.open("ab")
-        self._file.truncate(sum(map(len, self._lines.values())))
+    Every line repeats the command's `settings`, so that a job goes on only from answers that it would have given.
+    """
+
+    def __init__(self, path: Path, requests: list[Request], settings: dict[str, Any]) -> None:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"--output must be an ordinary file, and {path} is not")
+        self._path, self._settings, self._lines = path, settings, dict[int, bytes]()
+        self._openings = {request.line: _opening(request.line, request.fields) for request in requests}
+        self._file = path.open("a+b")
+        try:
+            self._lock()
+            self._resume()
+        except BaseException:
+            self._file.close()
+            raise
 
     def has(self, request: Request) -> bool:
         return request.line in self._lines
@@ -70,7 +89,8 @@ class AnswerFile:
             | ({} if each.logprobs is None else {"logprobs": each.logprobs})
             for each in sorted(completions, key=lambda each: each.sample)
         ]
-        self._lines[request.line] = _opening(request) + _encoded(answers) + b"}\n"
+        line = {"line": request.line, "request": request.fields, "answers": answers, "settings": self._settings}
+        self._lines[request.line] = _encoded(line) + b"\n"
         self._file.write(self._lines[request.line])
         self._file.flush()
 
@@ -78,30 +98,71 @@ class AnswerFile:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._file.close()
-        if len(self._lines) == self._count and list(self._lines) != sorted(self._lines):
-            path = self._path.resolve()
-            ordered = path.with_name(f".{path.name}.{os.getpid()}")
-            try:
-                ordered.write_bytes(b"".join(line for _, line in sorted(self._lines.items())))
+        with self._file:
+            if len(self._lines) == len(self._openings) and list(self._lines) != sorted(self._lines):
+                self._put_in_order()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another job is writing {self._path}") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+
+    def _resume(self) -> None:
+        self._file.seek(0)
+        *lines, last = self._file.read().removeprefix(codecs.BOM_UTF8).split(b"\n")
+        # A job that was killed may have written a part of a line.
+        is_cut = not _parsed(last) and any(each.startswith(last[: len(each)]) for each in self._openings.values())
+        for number, line in enumerate(lines if is_cut else [*lines, last], 1):
+            if line.strip():
+                self._keep(f"Line {number} of {self._path}", line)
+        if last and is_cut:
+            self._file.truncate(self._file.tell() - len(last))
+        elif last:
+            self._file.write(b"\n")
+
+    def _keep(self, where: str, line: bytes) -> None:
+        fields = _parsed(line)
+        own, settings = fields.get("line", 0), fields.get("settings", {})
+        is_answer = isinstance(own, int) and isinstance(settings, dict) and {"answers", "settings"} <= fields.keys()
+        if not is_answer or own in self._lines or _opening(own, fields.get("request")) != self._openings.get(own):
+            raise ValueError(f"{where} answers no line of this input. Choose another --output.")
+        for name in settings | self._settings:
+            if (theirs := settings.get(name)) != self._settings.get(name):
+                flag = "MODEL" if name == "model" else "-n" if name == "n" else f"--{name.replace('_', '-')}"
+                was = f"without {flag}" if theirs is None else f"with {flag} {theirs}"
+                raise ValueError(f"{where} was made {was}. Repeat that to go on, or choose another --output.")
+        self._lines[own] = line + b"\n"
+
+    def _put_in_order(self) -> None:
+        path = self._path.resolve()
+        ordered = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            with ordered.open("wb") as file:
                 ordered.chmod(path.stat().st_mode)
-                ordered.replace(path)
-            finally:
-                ordered.unlink(missing_ok=True)
+                file.writelines(line for _, line in sorted(self._lines.items()))
+                file.flush()
+                os.fsync(file.fileno())  # before it replaces the only other copy
+            ordered.replace(path)
+        finally:
+            ordered.unlink(missing_ok=True)
 
 
 def _encoded(value: Any) -> bytes:
-    # JSON may hold half of a surrogate pair, which UTF-8 cannot; this writes it back as it came.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False)).encode()
 
 
-def _opening(request: Request) -> bytes:
-    """A request's line of output, up to its answers."""
-    return _encoded({_LINE: request.line, "request": request.fields, _ANSWERS: None}).removesuffix(b"null}")
+def _opening(line: int, fields: Any) -> bytes:
+    """How a request's line of output starts."""
+    return _encoded({"line": line, "request": fields}).removesuffix(b"}")
 
 
-def _line_number(line: bytes) -> int | None:
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Empty unless the line is a whole object."""
     try:
-        return int(json.loads(line)[_LINE])
-    except (KeyError, TypeError, ValueError):
-        return None
+        fields = json.loads(line)
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) else {}

@@ -2,7 +2,7 @@
 
 import argparse
 import inspect
-import re
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,7 +12,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from paddle_moe import CausalLM, Completion
+from paddle_moe.checks import check_int
 from paddle_moe.commands.answers import AnswerFile, read_requests
+from paddle_moe.commands.terminal import printable
 from paddle_moe.formats import FORMATS
 from paddle_moe.layers.linear import LINEAR_FORMATS
 from paddle_moe.models import options
@@ -29,7 +31,6 @@ _HELP = {
     "frequency_penalty": "0 is none",
     "seed": "makes the answers repeat",
 }
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +64,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("-n and --logprobs need --input and --output")
     defaults = {name: getattr(args, name) for name in options.NAMES}
     options.Options(**defaults)  # A mistake should not wait for the model to load.
+    check_int("-n", args.n, 1)
+    if "" in args.stop:
+        raise ValueError("--stop must not be empty")
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     try:
         (_stream_one if args.prompt else _answer_file)(args, defaults, console)
@@ -88,9 +92,7 @@ def _as_prompt(given: Any, model: CausalLM, raw: bool) -> Any:
 
 def _stream_one(args: argparse.Namespace, defaults: dict[str, Any], console: Console) -> None:
     def show(_: int, text: str) -> None:
-        if sys.stdout.isatty():  # The model's text must not drive the terminal.
-            text = _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text)
-        print(text, end="", flush=True)
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     model = _load(args, console)
     prompt, start = _as_prompt(" ".join(args.prompt), model, args.raw), time.perf_counter()
@@ -101,16 +103,25 @@ def _stream_one(args: argparse.Namespace, defaults: dict[str, Any], console: Con
     _report(completions, time.perf_counter() - start, console)
 
 
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The model, and each option that shapes the answers and is not at its default."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    given = vars(args) | {"model": os.path.normpath(args.model)}
+    names = given.keys() - {"command", "input", "output"}
+    return {name: given[name] for name in sorted(names) if given[name] != parser.get_default(name)}
+
+
 def _answer_file(args: argparse.Namespace, defaults: dict[str, Any], console: Console) -> None:
     requests = read_requests(args.input, defaults)
-    with AnswerFile(args.output, requests) as answers:
+    with AnswerFile(args.output, requests, _settings(args)) as answers:
         if not (todo := [request for request in requests if not answers.has(request)]):
             return console.print(f"{args.output} has the answers to all {len(requests)} lines.")
         model = _load(args, console)
         prompts = []
         for request in todo:
             try:
-                prompts.append(model.encode(_as_prompt(request.prompt, model, args.raw)))
+                prompts.append(model.encode(_as_prompt(request.prompt, model, args.raw), request.chat_options))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{args.input}, line {request.line}: {error}") from error
         samples: list[list[Completion]] = [[] for _ in todo]

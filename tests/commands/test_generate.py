@@ -1,6 +1,8 @@
 """`paddle-moe generate`, and `paddle-moe bench --model`."""
 
+import codecs
 import json
+import os
 import re
 import shutil
 import sys
@@ -87,6 +89,78 @@ def test_a_stopped_job_keeps_its_answers_and_goes_on(job, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (["--seed", "2"], "with --seed 1"),
+        (["-n", "2"], "without -n"),
+        (["--logprobs"], "without --logprobs"),
+        (["--format", "int8"], "without --format"),
+        (["--stop", "a"], "without --stop"),
+    ],
+)
+def test_answers_made_with_other_options_do_not_count(job, tmp_path, capsys, change, named):
+    assert job() == 0
+    (tmp_path / "out.jsonl").write_bytes(first := (tmp_path / "out.jsonl").read_bytes().splitlines(True)[0])
+    assert job(*change) == 1 and f"was made {named}" in capsys.readouterr().err
+    assert (tmp_path / "out.jsonl").read_bytes() == first
+
+
+def test_another_model_s_answers_do_not_count(folder, job, tmp_path, capsys):
+    files = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
+    options = [*files, "--seed", "1", "--max-tokens", "5"]
+    assert job() == 0 and cli.main(["generate", f"{folder}/", *options]) == 0
+    assert cli.main(["generate", str(tmp_path), *options]) == 1 and f"with MODEL {folder}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
+def test_answers_that_an_editor_saved_again_are_kept(job, tmp_path, ending):
+    assert job() == 0
+    lines = (tmp_path / "out.jsonl").read_bytes().replace(b'"text": "', b'"text": "kept').splitlines()
+    (tmp_path / "out.jsonl").write_bytes(codecs.BOM_UTF8 + b"\r\n".join(lines[1:]) + ending)
+    assert job() == 0
+    answers = [json.loads(line)["answers"] for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [each["text"].startswith("kept") for (each,) in answers] == [False, True, True]
+
+
+def test_two_jobs_never_share_an_output(job, tmp_path, monkeypatch, capsys):
+    add, results = AnswerFile.add, []
+
+    def add_beside_another_job(*args):
+        monkeypatch.undo()
+        results.append(job())
+        add(*args)
+
+    monkeypatch.setattr(AnswerFile, "add", add_beside_another_job)
+    assert job() == 0 and results == [1] and "Another job is writing" in capsys.readouterr().err
+    assert len((tmp_path / "out.jsonl").read_bytes().splitlines()) == 3
+
+
+def test_the_output_is_neither_the_input_nor_a_pipe(job, tmp_path, capsys):
+    before = (tmp_path / "in.jsonl").read_bytes()
+    assert job("--output", str(tmp_path / "in.jsonl")) == 1 and (tmp_path / "in.jsonl").read_bytes() == before
+    os.mkfifo(tmp_path / "out.jsonl")
+    assert job() == 1 and "must be an ordinary file" in capsys.readouterr().err
+
+
+def test_text_stays_on_its_line(job, tmp_path):
+    request = {"prompt": "Hi", "note": "a\u2028b\x85c\x9b2J\\\ud83d"}
+    (tmp_path / "in.jsonl").write_bytes(json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace"))
+    assert job() == 0 and job() == 0
+    (line,) = (tmp_path / "out.jsonl").read_text("utf-8").splitlines()
+    assert json.loads(line)["request"] == request and line.isprintable()
+
+
+def test_a_line_s_tools_and_chat_options_reach_the_template(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ tools[0].name }}{{ messages[0].content }}{{ suffix }}")
+    request = {"prompt": "b", "tools": [{"name": "a"}], "chat_options": {"suffix": "c"}, "seed": 0, "max_tokens": 9}
+    (tmp_path / "in").write_text(json.dumps(request))
+    assert cli.main(["generate", str(model), "--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]) == 0
+    (answer,) = json.loads((tmp_path / "out").read_bytes())["answers"]
+    assert answer["token_ids"] == load(model).generate("abc", 9, seed=0)[0].token_ids
+
+
+@pytest.mark.parametrize(
     "content", [b"notes", b"notes\n", b'{"line": 1, "request": {"prompt": "other"}, "answers": []}\n']
 )
 def test_another_file_is_never_overwritten(job, tmp_path, capsys, content):
@@ -102,6 +176,8 @@ def test_another_file_is_never_overwritten(job, tmp_path, capsys, content):
         ('"Hi"', 'line 2: each line must be an object with either "prompt"'),
         ('{"prompt": "Hi", "top_p": 2}', "line 2: top_p"),
         ('{"prompt": "Hi", "stop": "a"}', 'line 2: "stop" holds for all lines'),
+        ('{"prompt": "Hi", "max_new_tokens": 9}', 'line 2: "max_new_tokens" is called "max_tokens"'),
+        ('{"prompt": "Hi", "ignore_eos": true}', 'line 2: "ignore_eos" is an option of CausalLM.generate'),
         ('{"prompt": null}', "line 2: the prompt must be a string"),
         (json.dumps({"prompt": "a" * 600}), "line 2: the prompt has 602 tokens"),
     ],
@@ -113,7 +189,8 @@ def test_a_wrong_line_is_named_before_any_is_answered(job, tmp_path, capsys, lin
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["Hi", "--input", "a"], ["--input", "a"], ["Hi", "-n", "2"], ["Hi", "--top-p", "2"]]
+    "arguments",
+    [[], ["Hi", "--input", "a"], ["--input", "a"], ["Hi", "-n", "2"], ["Hi", "--top-p", "2"], ["Hi", "--stop", ""]],
 )
 def test_wrong_arguments_are_refused_before_the_model_loads(arguments, capsys):
     assert cli.main(["generate", "no such model", *arguments]) == 1
