@@ -25,15 +25,32 @@ def as_prompts(given: Prompt | Iterable[Prompt]) -> list[Any]:
 
 
 def encode(name: str, prompt: Any, tokenizer: Tokenizer, vocab_size: int, chat_options: dict[str, Any]) -> np.ndarray:
-    if isinstance(prompt, str):
-        prompt = tokenizer.encode(prompt)
-    elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        # A template would write a missing field as nothing, and say nothing.
-        for message in prompt:
-            if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & {*message}:
-                raise ValueError(f"Each message of {name} must be a dict with a role and a content")
-        prompt = tokenizer.encode_chat([dict(message) for message in prompt], chat_options)
+    try:
+        if isinstance(prompt, str):
+            prompt = tokenizer.encode(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            prompt = tokenizer.encode_chat([_as_message(message) for message in prompt], chat_options)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be encoded: {error}") from error
     return as_ids(name, prompt, vocab_size, "a string, a list of chat messages or a list of token ids")
+
+
+def _as_message(given: Any) -> dict[str, Any]:
+    """With its content as a string. Many templates write anything else as nothing, and say nothing."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ValueError("each message must be a dict with a role and a content")
+    content = given.get("content")
+    if isinstance(content, str) or (content is None and given.get("tool_calls")):
+        return dict(given)
+    if not isinstance(content, list) or not all(map(_is_text_part, content)):
+        raise ValueError(
+            'a message\'s content must be a string, or a list of parts like {"type": "text", "text": "Hi"}'
+        )
+    return {**given, "content": "\n".join(part["text"] for part in content)}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def as_ids(name: str, given: Any, vocab_size: int, accepted: str = "a list of token ids") -> np.ndarray:

@@ -1,16 +1,19 @@
 """Text prompts, chat messages, streaming and stop strings."""
 
+import json
 import pickle
 import shutil
 import subprocess
 import sys
 
 import pytest
+import tokenizers
+import transformers
 
 from paddle_moe.models.tokenizer import TextStream, Tokenizer
 from tests.equipment import ROOT
 from tests.equipment.checkpoint_cases import GRANITE
-from tests.equipment.model_cases import add_tokenizer, folder_of, load
+from tests.equipment.model_cases import VOCAB, add_tokenizer, folder_of, load
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -20,6 +23,26 @@ def folder(tmp_path_factory):
     folder = shutil.copytree(folder_of("smooth"), tmp_path_factory.mktemp("text") / "model")
     add_tokenizer(folder)
     return folder
+
+
+def like_sentencepiece(folder, adds_start=True):
+    """As Mixtral's: words carry their space, the first of which is dropped, and rare characters fall back on bytes."""
+    pieces = ["<s>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:X}>" for byte in "😀".encode())]
+    pieces += [f"▁w{at}" for at in range(len(pieces), VOCAB)]
+    vocab, decoders = {piece: at for at, piece in enumerate(pieces)}, tokenizers.decoders
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    if adds_start:
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(folder)
+    return folder
+
+
+def edit_tokenizer(folder, **changes):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_strings_messages_and_ids_mix(folder, tmp_path):
@@ -34,10 +57,39 @@ def test_strings_messages_and_ids_mix(folder, tmp_path):
     assert load("smooth", tokenizer=tmp_path).encode("Hi 中") == prompts[0]
 
 
-@pytest.mark.parametrize("prompt", ["", [{"role": "user", "text": "Hi"}], [{"role": "user", "content": "Hi"}, "there"]])
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "",
+        "half an emoji: \ud83d",
+        [{"role": "user", "text": "Hi"}],
+        [{"role": "user", "content": None}],
+        [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}],
+        [{"role": "user", "content": "Hi"}, "there"],
+    ],
+)
 def test_a_prompt_that_would_lose_its_text_is_refused(folder, prompt):
     with pytest.raises(ValueError, match="prompt 0"):
         load(folder).generate([prompt])
+
+
+def test_a_template_never_drops_a_message(tmp_path):
+    add_tokenizer(tmp_path)
+    known = "{% if m.role in ['system', 'user'] and m.content is string %}{{ m.content }}{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}" + known + "{% endfor %}.")
+    model, parts = load("smooth", tokenizer=tmp_path), [{"type": "text", "text": text} for text in "bc"]
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": parts}]
+    assert model.encode(messages) == model.encode("ab\nc.")
+    with pytest.raises(ValueError, match="leaves out messages with the role 'human'"):
+        model.encode([{"role": "human", "content": "Hi"}])
+
+
+@pytest.mark.parametrize("is_in_the_config", [False, True])
+def test_a_string_gets_one_start_token(tmp_path, is_in_the_config):
+    like_sentencepiece(tmp_path, adds_start=not is_in_the_config)
+    assert Tokenizer(str(tmp_path)).encode("a") == ([4] if is_in_the_config else [0, 4])
+    edit_tokenizer(tmp_path, add_bos_token=True)
+    assert [Tokenizer(str(tmp_path)).encode(text) for text in ("a", "<s> a")] == [[0, 4]] * 2
 
 
 def test_the_text_leaves_out_the_end_token(folder):
