@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from paddle_moe.commands import bench, build, demo, generate, info, quantize
+from paddle_moe.commands.terminal import printable
 
 COMMANDS = {"info": info, "build": build, "demo": demo, "generate": generate, "bench": bench, "quantize": quantize}
 
@@ -20,6 +21,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[args.command].run(args)
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
-        print(f"paddle-moe: {error}", file=sys.stderr)
+        print(printable(f"paddle-moe: {error}"), file=sys.stderr)
         return 1
     return 0

@@ -37,7 +37,11 @@ def run(args: argparse.Namespace) -> None:
     columns = ("step", "time (ms)", "tokens a second", "experts touched")
     table = Table(*(Column(name, justify="right") for name in columns), title=describe_device())
     for batch in args.batches:
-        seconds, completions = speed.decode_step(model, batch, args.context)
+        try:
+            seconds, completions = speed.decode_step(model, batch, args.context)
+        except MemoryError:
+            table.add_row(f"decode, batch {batch}", "no memory")
+            continue
         touched = f"{speed.touched_experts(model, completions):.0f} of {model.config.moe.num_experts}"
         table.add_row(f"decode, batch {batch}", f"{seconds * 1e3:.2f}", f"{batch / seconds:.0f}", touched)
     for length in args.prefills:

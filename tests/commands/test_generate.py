@@ -13,6 +13,7 @@ import pytest
 from paddle_moe import CausalLM, cli
 from paddle_moe.commands.answers import AnswerFile
 from paddle_moe.models import speed
+from paddle_moe.models.runner import Runner
 from tests.equipment.model_cases import add_tokenizer, folder_of, load
 
 pytestmark = pytest.mark.cpu_kernels
@@ -160,6 +161,12 @@ def test_a_line_s_tools_and_chat_options_reach_the_template(folder, tmp_path):
     assert answer["token_ids"] == load(model).generate("abc", 9, seed=0)[0].token_ids
 
 
+def test_an_error_cannot_drive_a_terminal(folder, tmp_path, capsys):
+    model = shutil.copytree(folder, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ raise_exception(messages[0].content) }}")
+    assert cli.main(["generate", str(model), "\x1b[2J"]) == 1 and "messages: \\x1b[2J" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "content", [b"notes", b"notes\n", b'{"line": 1, "request": {"prompt": "other"}, "answers": []}\n']
 )
@@ -209,6 +216,12 @@ def test_bench_times_a_model_from_its_config(device, tmp_path, capsys):
     assert "in bf16 and fp8 and int8" in printed
     assert cli.main(["bench", "--model", str(tmp_path)]) == 1
     assert cli.main(["bench", "--model", str(tmp_path), "--layer", "--batches", "2"]) == 1
+
+
+def test_a_batch_that_does_not_fit_is_not_timed(folder, monkeypatch, capsys):
+    monkeypatch.setattr(Runner, "_fitting_blocks", lambda _: 8)
+    assert cli.main(["bench", "--model", str(folder), "--batches", "3", "2", "--context", "100", "--prefills"]) == 0
+    assert re.search(r"batch 3\W+no memory\W+decode, batch 2\W+\d", capsys.readouterr().out)
 
 
 def test_a_job_s_busy_share_is_a_share(device):
