@@ -8,18 +8,26 @@ import paddle
 
 from paddle_moe.tensors import round_to
 
+OAI_SLOPE = 1.702
+
 
 def swiglu(gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
     return up * gate / (1 + paddle.exp(-gate))
+
+
+def swiglu_oai(gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
+    """gpt-oss's."""
+    return (up + 1) * gate / (1 + paddle.exp(gate * -OAI_SLOPE))
 
 
 class ActivationKind(enum.IntEnum):
     """As the kernels number them."""
 
     SWIGLU = 0
+    SWIGLU_OAI = 1
 
 
-_FUNCTIONS = {ActivationKind.SWIGLU: swiglu}
+_FUNCTIONS = {ActivationKind.SWIGLU: swiglu, ActivationKind.SWIGLU_OAI: swiglu_oai}
 
 
 class Activation(NamedTuple):

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from paddle_moe.activation import Activation
+from paddle_moe.activation import Activation, ActivationKind
 from paddle_moe.checks import MAX_EXPERTS, MAX_TOP_K, check_choice, check_int, check_positive
 
 WIDTH_MULTIPLE = 16
 MAX_WIDTH = 65536
 MAX_GROUPS = 32
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")  # as the kernels number them
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,18 @@ class MoEConfig:
         intermediate_size: The width inside a routed expert.
         num_experts: How many routed experts there are.
         top_k: How many of them a token takes.
-        scoring: "softmax" or "sigmoid" turns the router's logits into scores.
+        scoring: "softmax", "sigmoid" or "sqrtsoftplus" turns the router's logits into scores.
         renormalize: Whether the chosen scores are divided by their sum.
-        num_groups: Equal runs of experts, each ranked by the sum of its two best scores.
+        num_groups: Equal runs of experts, ranked as `group_scoring` says.
         top_groups: How many of those groups a token chooses from.
         routed_scaling_factor: Multiplies the routed experts' weights, and not the shared expert.
         shared_intermediate_size: The width inside the shared expert, or 0 for none. Add up the widths of several.
         swiglu_limit: Caps the gate from above and the up projection on both sides.
+        group_scoring: A group's score is the sum of its "best_two" scores, or its "best" alone.
+        hidden_act: "swiglu", or gpt-oss's "swiglu_oai": `(up + 1) * gate * sigmoid(1.702 * gate)`.
+        router_bias: Whether the router's logits have a bias.
+        expert_bias: Whether the routed experts' products have biases.
+        shared_gate: Whether the shared expert is weighted by the sigmoid of a logit of its own.
     """
 
     hidden_size: int
@@ -40,6 +46,11 @@ class MoEConfig:
     routed_scaling_factor: float = 1.0
     shared_intermediate_size: int = 0
     swiglu_limit: float | None = None
+    group_scoring: str = "best_two"
+    hidden_act: str = "swiglu"
+    router_bias: bool = False
+    expert_bias: bool = False
+    shared_gate: bool = False
 
     def __post_init__(self) -> None:
         check_int("hidden_size", self.hidden_size, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
@@ -51,13 +62,18 @@ class MoEConfig:
             raise ValueError(f"num_groups must divide num_experts ({self.num_experts}), not {self.num_groups}")
         check_int("top_groups", self.top_groups, 1, self.num_groups)
         check_int("top_k", self.top_k, 1, min(MAX_TOP_K, self.num_experts // self.num_groups * self.top_groups))
-        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
-        if not isinstance(self.renormalize, bool):
-            raise TypeError(f"renormalize must be True or False, not {self.renormalize!r}")
+        check_choice("scoring", self.scoring, SCORINGS)
+        check_choice("group_scoring", self.group_scoring, ("best_two", "best"))
+        check_choice("hidden_act", self.hidden_act, [kind.name.lower() for kind in ActivationKind])
+        for name in ("renormalize", "router_bias", "expert_bias", "shared_gate"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        if self.shared_gate and not self.shared_intermediate_size:
+            raise ValueError("shared_gate must be False, as shared_intermediate_size is 0")
         check_positive("routed_scaling_factor", self.routed_scaling_factor)
         if self.swiglu_limit is not None:
             check_positive("swiglu_limit", self.swiglu_limit)
 
     @property
     def activation(self) -> Activation:
-        return Activation(limit=float(self.swiglu_limit or math.inf))
+        return Activation(ActivationKind[self.hidden_act.upper()], float(self.swiglu_limit or math.inf))

@@ -10,9 +10,14 @@ TERMS = 3
 
 
 class Router(NamedTuple):
-    terms: paddle.Tensor  # bf16 [3, experts, hidden]
+    terms: paddle.Tensor  # bf16 [3, logits, hidden]: a row for each expert, and then one for a gate on the shared one
     used_terms: paddle.Tensor  # int32 [1]: the later terms are zeros
     bias: paddle.Tensor  # float32 [experts], added to the scores for the choice only
+    logit_bias: paddle.Tensor | None = None  # float32 [logits]
+
+    @property
+    def tensors(self) -> list[paddle.Tensor]:
+        return list(self[:3] if self.logit_bias is None else self)
 
 
 def split_terms(weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -55,7 +55,7 @@ def test_the_parallel_blocks_run_on_two_played_ranks(monkeypatch, tmp_path):
     """With a small model in DeepSeek-V3's place, and a stand-in for DeepEP that returns its layouts."""
     make_model("deepseek_v3", num_hidden_layers=4).save_pretrained(tmp_path)
     open_layer, groups = checkpoints.open_layer, played_groups(2)
-    monkeypatch.setattr(checkpoints, "open_layer", lambda _, layer: open_layer(tmp_path, layer))
+    monkeypatch.setattr(checkpoints, "open_layer", lambda _, *others: open_layer(tmp_path, *others))
     monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: None)
     monkeypatch.setattr(paddle.distributed, "is_initialized", lambda: True)
     rows, counts = paddle.randn([8, 2, 128]).astype("bfloat16"), paddle.full([8], 2, "int32")

@@ -35,10 +35,9 @@ __device__ __forceinline__ float FastReciprocal(float x) {
   return x;
 }
 
-__device__ __forceinline__ float FastExp(float x) {
-  constexpr float kLog2E = 1.4426950408889634f;
-  return FastExp2(x * kLog2E);
-}
+constexpr float kLog2E = 1.4426950408889634f;
+
+__device__ __forceinline__ float FastExp(float x) { return FastExp2(x * kLog2E); }
 
 __device__ __forceinline__ float Sigmoid(float x) { return FastReciprocal(1.0f + FastExp(-x)); }
 
@@ -59,6 +58,13 @@ __device__ __forceinline__ float2 UnpackPair(uint32_t pair) {
   } else {
     return __half22float2(BitCast<__half2>(pair));
   }
+}
+
+__device__ __forceinline__ float RoundToBf16(float value) { return UnpackPair<Bf16>(PackPair<Bf16>(value, 0)).x; }
+
+// Of pairs of bf16.
+__device__ __forceinline__ uint32_t AddPairs(uint32_t a, uint32_t b) {
+  return BitCast<uint32_t>(__hadd2(BitCast<__nv_bfloat162>(a), BitCast<__nv_bfloat162>(b)));
 }
 
 // Values `index` and `index + 1` of an array whose type is known only at run time; `index` is even.

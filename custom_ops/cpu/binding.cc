@@ -19,8 +19,8 @@ int ReadAddress(PyObject* number, void* pointer) {
 
 int ReadMatrices(PyObject* fields, void* matrices) {
   Matrices& m = *static_cast<Matrices*>(matrices);
-  if (!PyArg_ParseTuple(fields, "iLLO&O&O&", &m.encoding, &m.rows, &m.depth, ReadAddress, &m.codes, ReadAddress,
-                        &m.scales, ReadAddress, &m.multipliers))
+  if (!PyArg_ParseTuple(fields, "iLLO&O&O&O&", &m.encoding, &m.rows, &m.depth, ReadAddress, &m.codes, ReadAddress,
+                        &m.scales, ReadAddress, &m.multipliers, ReadAddress, &m.zero_points))
     return false;
   if (unsigned(m.encoding) < unsigned(Encoding::kCount)) return true;
   PyErr_Format(PyExc_ValueError, "unknown weight format %d", int(m.encoding));
@@ -55,10 +55,11 @@ PyObject* Linear(PyObject*, PyObject* arguments) {
 PyObject* Experts(PyObject*, PyObject* arguments) {
   ExpertsParams p;
   int exact, most_lanes;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLO&O&O&pifO&ii", ReadAddress, &p.tokens, ReadAddress, &p.ids, ReadAddress,
-                        &p.weights, &p.num_tokens, &p.slots, &p.num_experts, ReadMatrices, &p.gate_up, ReadMatrices,
-                        &p.down, ReadAddress, &p.activation_scales, &exact, &p.activation.kind, &p.activation.limit,
-                        ReadAddress, &p.total, &p.threads, &most_lanes)) {
+  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLO&O&O&O&O&pifO&ii", ReadAddress, &p.tokens, ReadAddress, &p.ids,
+                        ReadAddress, &p.weights, &p.num_tokens, &p.slots, &p.num_experts, ReadMatrices, &p.gate_up,
+                        ReadMatrices, &p.down, ReadAddress, &p.gate_up_biases, ReadAddress, &p.down_biases, ReadAddress,
+                        &p.activation_scales, &exact, &p.activation.kind, &p.activation.limit, ReadAddress, &p.total,
+                        &p.threads, &most_lanes)) {
     return nullptr;
   }
   if (unsigned(p.activation.kind) >= Activation::kNumKinds)
@@ -90,9 +91,10 @@ PyObject* Epilogue(PyObject*, PyObject* arguments) {
 PyObject* Choose(PyObject*, PyObject* arguments) {
   ChoiceParams p;
   int most_lanes;
-  if (!PyArg_ParseTuple(arguments, "O&O&LiippiifO&O&i", ReadAddress, &p.logits, ReadAddress, &p.bias, &p.num_tokens,
-                        &p.num_experts, &p.top_k, &p.sigmoid, &p.renormalize, &p.num_groups, &p.top_groups, &p.factor,
-                        ReadAddress, &p.ids, ReadAddress, &p.weights, &most_lanes)) {
+  if (!PyArg_ParseTuple(arguments, "O&O&LiiiipiipfO&O&i", ReadAddress, &p.logits, ReadAddress, &p.bias, &p.num_tokens,
+                        &p.num_logits, &p.num_experts, &p.top_k, &p.scoring, &p.renormalize, &p.num_groups,
+                        &p.top_groups, &p.groups_by_best, &p.factor, ReadAddress, &p.ids, ReadAddress, &p.weights,
+                        &most_lanes)) {
     return nullptr;
   }
   return RunWithoutGil(ChooseKernels(most_lanes).choose, p);

@@ -12,6 +12,11 @@ inline void TakeRow(const float* from, int64_t width, bool exact, Encoding encod
   }
 }
 
+// A sum is rounded before its bias is added. `biases` may be null.
+inline Floats WithBias(Floats sums, const uint16_t* biases, int64_t index) {
+  return biases ? RoundToBf16(sums) + LoadBf16(biases + index) : sums;
+}
+
 inline void Linear(const LinearParams& params) {
   const int64_t depth = params.weights.depth, columns = params.weights.rows;
   const int64_t capacity = std::min(kBatchRows, params.num_tokens);
@@ -60,7 +65,9 @@ inline void Experts(const ExpertsParams& params) {
 #pragma omp parallel for num_threads(params.threads)
       for (int64_t row = 0; row < count; ++row) {
         for (int64_t at = 0; at < width; at += kLanes) {
-          Store(gate[row] + at, Activate(params.activation, Load(gate[row] + at), Load(up[row] + at)));
+          const Floats gates = WithBias(Load(gate[row] + at), params.gate_up_biases, 2 * expert * width + at);
+          const Floats ups = WithBias(Load(up[row] + at), params.gate_up_biases, (2 * expert + 1) * width + at);
+          Store(gate[row] + at, Activate(params.activation, gates, ups));
         }
         RoundRow(gate[row], width, encoding, swiglu_scale, gate[row]);
         rows[row] = gate[row];
@@ -70,7 +77,8 @@ inline void Experts(const ExpertsParams& params) {
         float* total = params.total + pairs[row] / params.slots * hidden;
         const float weight = params.weights[pairs[row]];
         for (int64_t at = 0; at < hidden; at += kLanes) {
-          Store(total + at, Load(total + at) + RoundToBf16(Load(down[row] + at)) * weight);
+          const Floats values = WithBias(Load(down[row] + at), params.down_biases, expert * hidden + at);
+          Store(total + at, Load(total + at) + RoundToBf16(values) * weight);
         }
       }
     }

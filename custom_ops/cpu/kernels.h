@@ -5,6 +5,7 @@
 
 #include "formats/activation.h"
 #include "formats/encoding.h"
+#include "routing/rule.h"
 
 namespace paddle_moe {
 
@@ -13,8 +14,9 @@ struct Matrices {
   Encoding encoding;
   int64_t rows, depth;
   const uint8_t* codes;
-  const void* scales;        // null in bf16
-  const float* multipliers;  // in NVFP4, one for each matrix
+  const void* scales;          // null in bf16
+  const float* multipliers;    // in NVFP4, one for each matrix; in int4, one for each row
+  const uint8_t* zero_points;  // in int4
 };
 
 // out = the tokens, rounded as the format's products see them unless `exact`, times the first matrix.
@@ -35,8 +37,9 @@ struct ExpertsParams {
   int64_t num_tokens, slots, num_experts;
   Matrices gate_up;  // two for each expert
   Matrices down;
-  const float* activation_scales;  // [2] if activations are rounded to NVFP4, else null
-  bool exact;                      // whether the tokens are already rounded
+  const uint16_t *gate_up_biases, *down_biases;  // null, or bf16 [num_experts, 2 * width] and [num_experts, hidden]
+  const float* activation_scales;                // [2] if activations are rounded to NVFP4, else null
+  bool exact;                                    // whether the tokens are already rounded
   Activation activation;
   float* total;  // [num_tokens, hidden]
   int threads;
@@ -63,10 +66,12 @@ struct EpilogueParams {
 
 // Each token's experts and their weights, by the rule of an `MoEConfig`.
 struct ChoiceParams {
-  const float* logits;  // [num_tokens, num_experts]
+  const float* logits;  // [num_tokens, num_logits], the experts' first
   const float* bias;    // [num_experts]
   int64_t num_tokens;
-  int num_experts, top_k, sigmoid, renormalize, num_groups, top_groups;
+  int num_logits, num_experts, top_k;
+  Scoring scoring;
+  int renormalize, num_groups, top_groups, groups_by_best;
   float factor;
   int64_t* ids;    // [num_tokens, top_k]
   float* weights;  // the same

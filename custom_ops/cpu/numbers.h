@@ -4,7 +4,7 @@
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = int32_t __attribute__((vector_size(4 * kLanes)));
 
-constexpr int kFp8Block = 128, kFp4Block = 16;
+constexpr int kFp8Block = 128, kFp4Block = 16, kGroup = 32;
 constexpr int32_t kSignBit = INT32_MIN, kExponentBits = 0x7f800000;
 
 inline Floats Load(const float* from) {
@@ -22,6 +22,15 @@ inline Words LoadWidened(const uint8_t* from) {
   Words wide;
   for (int lane = 0; lane < kLanes; ++lane) wide[lane] = narrow[lane];
   return wide;
+}
+
+// The first of a byte's two is its low half. Other bits lie above each.
+inline Words LoadNibbles(const uint8_t* from) {
+  int32_t words[2]{};
+  std::memcpy(words, from, kLanes / 2);
+  Words lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return (lanes < 8 ? words[0] + Words{} : words[1] + Words{}) >> (lanes % 8 * 4);
 }
 
 inline Floats LoadBf16(const void* from) {
@@ -64,6 +73,8 @@ struct SmallFloat {
 
 using E2m1 = SmallFloat<2, 1, 6>;
 using E4m3 = SmallFloat<4, 3, 448>;
+using Fp16 = SmallFloat<5, 10, 65504>;
+using E4m7 = SmallFloat<4, 7, 510>;
 
 inline Floats DecodeFp8(Words codes) { return (codes & 0x7f) == 0x7f ? Splat(NAN) : E4m3::Decode(codes); }
 
@@ -104,7 +115,7 @@ inline void RoundRow(const float* from, int64_t width, Encoding encoding, const 
   if (activation_scale) {
     const float multiplier = std::max(*activation_scale, 1e-30f);
     for (int64_t at = 0; at < width; at += kFp4Block) RoundFp4Block(from + at, multiplier, to + at);
-  } else if (encoding == Encoding::kFp8 || encoding == Encoding::kFp8Ue8m0) {
+  } else if (encoding == Encoding::kFp8 || encoding == Encoding::kFp8Ue8m0 || encoding == Encoding::kFp8Channel) {
     for (int64_t at = 0; at < width; at += kFp8Block) {
       RoundFp8Block(from + at, std::min<int64_t>(kFp8Block, width - at), encoding == Encoding::kFp8Ue8m0, to + at);
     }
@@ -127,5 +138,5 @@ inline Floats Activate(const Activation& activation, Floats gate, Floats up) {
   const float limit = activation.limit;
   gate = RoundToBf16(AtMost(gate, Splat(limit)));
   up = RoundToBf16(AtLeast(AtMost(up, Splat(limit)), Splat(-limit)));
-  return RoundToBf16(up * gate / (1 + Exp(-gate)));
+  return RoundToBf16((up + activation.offset()) * gate / (1 + Exp(gate * -activation.slope())));
 }

@@ -25,6 +25,7 @@ inline const float* Fp8Values() {
 // Decodes `count` values of one weight row from `start` on, into every kTileColumns-th vector of `to`.
 inline void DecodeRow(const Matrices& weights, int64_t matrix, int64_t row, int64_t start, int count, Floats* to) {
   const int64_t flat_row = matrix * weights.rows + row, first = flat_row * weights.depth + start;
+  const int64_t first_group = flat_row * ((weights.depth + kGroup - 1) / kGroup) + start / kGroup;
   const auto* scales = static_cast<const float*>(weights.scales);
   const auto fill = [&](int bits, auto decode) {
     const uint8_t* codes = weights.codes + first * bits / 8;
@@ -52,14 +53,39 @@ inline void DecodeRow(const Matrices& weights, int64_t matrix, int64_t row, int6
     case Encoding::kNvfp4: {
       const uint8_t* scale_codes = static_cast<const uint8_t*>(weights.scales) + first / kFp4Block;
       const float *scale_values = Fp8Values(), multiplier = weights.multipliers[matrix];
-      Words lanes;
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
       return fill(4, [=](const uint8_t* codes, unsigned at) {
-        int32_t words[2]{};
-        std::memcpy(words, codes, kLanes / 2);
-        const Words nibbles = (lanes < 8 ? words[0] + Words{} : words[1] + Words{}) >> (lanes % 8 * 4);
-        return E2m1::Decode(nibbles) * scale_values[scale_codes[at / kFp4Block]] * multiplier;
+        return E2m1::Decode(LoadNibbles(codes)) * scale_values[scale_codes[at / kFp4Block]] * multiplier;
       });
+    }
+    case Encoding::kFp8Channel:
+      return fill(8, [scale = scales[flat_row]](const uint8_t* codes, unsigned) {
+        return DecodeFp8(LoadWidened<uint8_t>(codes)) * scale;
+      });
+    case Encoding::kMxfp4:
+      return fill(4, [exponents = static_cast<const uint8_t*>(weights.scales) + first_group](const uint8_t* codes,
+                                                                                             unsigned at) {
+        return E2m1::Decode(LoadNibbles(codes)) * Floats((exponents[at / kGroup] << 23) + Words{});
+      });
+    case Encoding::kInt4: {
+      const uint16_t* steps = static_cast<const uint16_t*>(weights.scales) + first_group;
+      const uint8_t* zeros = weights.zero_points + first_group;
+      return fill(4, [=, multiplier = weights.multipliers[flat_row]](const uint8_t* codes, unsigned at) {
+        const Floats levels = __builtin_convertvector((LoadNibbles(codes) & 15) - zeros[at / kGroup], Floats);
+        return RoundToBf16(levels * RoundToBf16(Fp16::Decode(steps[at / kGroup] + Words{}))) * multiplier;
+      });
+    }
+    case Encoding::kBf12: {
+      const float scale = scales[flat_row] * 0x1p-8f;  // E4m7's bias is 8 less.
+      for (const uint8_t *block = weights.codes + first / 16 * 24, *end = block + count / 16 * 24; block < end;
+           block += 24) {
+        __builtin_prefetch(block + kTileColumns * weights.depth / 16 * 24);
+        for (int lane = 0; lane < 16; lane += kLanes, to += kTileColumns) {
+          const Words fractions = LoadWidened<uint8_t>(block + lane),
+                      exponents = LoadNibbles(block + 16 + lane / 2) & 15;
+          *to = E4m7::Decode((fractions & 0x80) << 4 | exponents << 7 | (fractions & 0x7f)) * scale;
+        }
+      }
+      return;
     }
     case Encoding::kCount:  // The binding has refused it.
       break;

@@ -68,35 +68,41 @@ inline std::vector<int> Rank(const std::vector<float>& merits, int count) {
 }
 
 // Bars the experts outside the best groups, and says whether enough groups have a finite score.
-inline bool KeepBestGroups(std::vector<float>& merits, int num_groups, int top_groups) {
+inline bool KeepBestGroups(std::vector<float>& merits, int num_groups, int top_groups, bool by_best) {
   const int size = merits.size() / num_groups;
   std::vector<float> scores;
   for (auto group = merits.begin(); group != merits.end(); group += size) {
     float best[2];
     std::partial_sort_copy(group, group + size, best, best + 2, std::greater<>());
-    scores.push_back(Comparable(best[0] + best[1]));
+    scores.push_back(Comparable(by_best ? best[0] : best[0] + best[1]));
   }
   const std::vector<int> order = Rank(scores, top_groups);
   for (int at = top_groups; at < num_groups; ++at) std::fill_n(merits.begin() + order[at] * size, size, -INFINITY);
   return std::isfinite(scores[order[top_groups - 1]]);
 }
 
+inline float SqrtSoftplus(float x) { return std::sqrt(std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x)))); }
+
 inline void Choose(const ChoiceParams& params) {
   const int count = params.num_experts, top_k = params.top_k;
+  const bool softmax = params.scoring == Scoring::kSoftmax;
   std::vector<float> scores(count), merits(count);
   for (int64_t token = 0; token < params.num_tokens; ++token) {
-    const float* const logits = params.logits + token * count;
+    const float* const logits = params.logits + token * params.num_logits;
     const float peak = *std::max_element(logits, logits + count);
     for (int at = 0; at < count; ++at) {
-      scores[at] = params.sigmoid ? 1 / (1 + std::exp(-logits[at])) : std::exp(logits[at] - peak);
+      scores[at] = softmax                               ? std::exp(logits[at] - peak)
+                   : params.scoring == Scoring::kSigmoid ? 1 / (1 + std::exp(-logits[at]))
+                                                         : SqrtSoftplus(logits[at]);
     }
-    const float total = params.sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.0);
+    const float total = !softmax ? 1 : std::accumulate(scores.begin(), scores.end(), 0.0);
     for (int at = 0; at < count; ++at) merits[at] = Comparable((scores[at] /= total) + params.bias[at]);
-    const bool enough = params.num_groups == 1 || KeepBestGroups(merits, params.num_groups, params.top_groups);
+    const bool enough =
+        params.num_groups == 1 || KeepBestGroups(merits, params.num_groups, params.top_groups, params.groups_by_best);
     const std::vector<int> order = Rank(merits, top_k);
     float chosen = 0;
     for (int slot = 0; slot < top_k; ++slot) chosen += scores[order[slot]];
-    const float divisor = !params.renormalize ? 1 : params.sigmoid ? chosen + 1e-20f : std::max(chosen, FLT_MIN);
+    const float divisor = !params.renormalize ? 1 : !softmax ? chosen + 1e-20f : std::max(chosen, FLT_MIN);
     for (int slot = 0; slot < top_k; ++slot) {
       params.ids[token * top_k + slot] = enough ? order[slot] : slot;
       params.weights[token * top_k + slot] = enough ? scores[order[slot]] / divisor * params.factor : 1.0f / top_k;

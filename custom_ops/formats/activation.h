@@ -7,10 +7,14 @@
 namespace paddle_moe {
 
 struct Activation {
-  enum Kind : int { kSwiglu, kNumKinds };  // `ActivationKind` in Python has the same numbers
+  enum Kind : int { kSwiglu, kSwigluOai, kNumKinds };  // `ActivationKind` in Python has the same numbers
 
   Kind kind;
   float limit;  // caps gate from above and up on both sides; infinite for none
+
+  // Every kind is (up + offset) * gate * sigmoid(slope * gate). Adding -0 changes no bit.
+  constexpr float offset() const { return kind == kSwigluOai ? 1.0f : -0.0f; }
+  constexpr float slope() const { return kind == kSwigluOai ? 1.702f : 1.0f; }
 };
 
 inline Activation ActivationOf(int kind, float limit) {

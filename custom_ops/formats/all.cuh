@@ -1,9 +1,13 @@
 // The list of weight formats, and the one way from a format's number to its type.
 #pragma once
 
+#include "formats/bf12.cuh"
 #include "formats/bf16.cuh"
 #include "formats/fp8.cuh"
+#include "formats/fp8_channel.cuh"
+#include "formats/int4.cuh"
 #include "formats/int8.cuh"
+#include "formats/mxfp4.cuh"
 #include "formats/nvfp4.cuh"
 
 namespace paddle_moe {
@@ -21,6 +25,14 @@ void DispatchFormat(Encoding encoding, const Function& function) {
       return function(Int8Format());
     case Encoding::kNvfp4:
       return function(Nvfp4Format());
+    case Encoding::kMxfp4:
+      return function(Mxfp4Format());
+    case Encoding::kInt4:
+      return function(Int4Format());
+    case Encoding::kFp8Channel:
+      return function(Fp8ChannelFormat());
+    case Encoding::kBf12:
+      return function(Bf12Format());
     default:
       throw std::runtime_error("paddle_moe: unknown weight format " + std::to_string(int(encoding)));
   }

@@ -7,7 +7,7 @@
 namespace paddle_moe {
 namespace {
 
-// The plain tensors of float [matrices, rows, depth]: the codes, any block scales, and the float32 scales.
+// The plain tensors of float [matrices, rows, depth]: the codes, and any block scales, float32 scales and zero points.
 Tensors QuantizeWeights(const Tensor& given, int encoding) {
   const DeviceScope scope(given);
   const Tensor weights = Aligned(given);
@@ -20,12 +20,15 @@ Tensors QuantizeWeights(const Tensor& given, int encoding) {
   WeightQuantParams params{Data(weights), FloatTypeOf(weights), matrices, rows, depth, format};
   params.codes = add({matrices, rows, depth * format.code_bits / 8},
                      format.encoding == Encoding::kInt8 ? DataType::INT8 : DataType::UINT8);
-  if (format.block_values) params.block_scales = add({matrices, rows, depth / format.block_values}, DataType::UINT8);
+  const phi::DDim blocks{matrices, rows, format.block_values ? CeilDiv(depth, format.block_values) : 0};
+  if (format.block_values)
+    params.block_scales = add(blocks, format.block_scale_bytes == 1 ? DataType::UINT8 : DataType::FLOAT16);
   const phi::DDim spans = format.scales == ScaleSpan::kMatrix ? phi::DDim{matrices}
                           : format.scales == ScaleSpan::kRow
                               ? phi::DDim{matrices, rows}
                               : phi::DDim{matrices, CeilDiv(rows, kScaleBlock), CeilDiv(depth, kScaleBlock)};
-  params.scales = reinterpret_cast<float*>(add(spans, DataType::FLOAT32));
+  if (format.scales != ScaleSpan::kNone) params.scales = reinterpret_cast<float*>(add(spans, DataType::FLOAT32));
+  if (format.has_zero_points) params.zero_points = add(blocks, DataType::UINT8);
   const Tensor amaxes = Allocate({matrices}, DataType::INT32, weights.place());
   params.amaxes = Data<uint32_t>(amaxes);
   LaunchQuantizeWeights(params, scope.stream());
@@ -40,7 +43,7 @@ Tensor HasNonFinite(const Tensor& given) {
   return found;
 }
 
-// `plain` holds the codes [matrices, rows, any], and any block scales.
+// `plain` holds the codes [matrices, rows, any], and any block scales and zero points.
 RepackParams DescribeRepack(const Tensors& plain, const Tensor& units, const FormatTraits& format, bool gated) {
   const auto& dims = plain[0].dims();
   RepackParams params{format, gated, int(dims[0]), int(dims[1])};
@@ -48,6 +51,7 @@ RepackParams DescribeRepack(const Tensors& plain, const Tensor& units, const For
   params.panels = units.dims()[1], params.steps = units.dims()[2];
   params.codes = Data<uint8_t>(plain[0]), params.units = Data<uint8_t>(units);
   if (format.block_values) params.block_scales = Data<uint8_t>(plain[1]);
+  if (format.has_zero_points) params.zero_points = Data<uint8_t>(plain[2]);
   return params;
 }
 

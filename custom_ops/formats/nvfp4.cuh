@@ -80,11 +80,14 @@ struct Nvfp4Format : PackedFormat<1> {
   }
 
   static __device__ __forceinline__ uint32_t Scale(uint32_t placed, __nv_bfloat162 scales, int side) {
-    return BitCast<uint32_t>(__hmul2(Bf16Pair(placed), side ? __high2bfloat162(scales) : __low2bfloat162(scales)));
+    return BitCast<uint32_t>(__hmul2(Bf16Pair(placed), OfSide(scales, side)));
   }
 
   static __device__ __forceinline__ void Decode(const Share& share, Fragments& fragments) {
-    const __nv_bfloat162 scales = Scales(share.block_scales);
+    DecodeScaled(share, Scales(share.block_scales), fragments);
+  }
+
+  static __device__ __forceinline__ void DecodeScaled(const Share& share, __nv_bfloat162 scales, Fragments& fragments) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = Scale(Place(share.words[0][i / 4], i % 4), scales, i % 2);
   }

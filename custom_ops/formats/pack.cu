@@ -5,6 +5,21 @@
 namespace paddle_moe {
 namespace {
 
+// Moves one side's scale and zero point between a share and block `at` of the plain layout.
+template <typename Format, bool kUnpack>
+__device__ __forceinline__ void MoveBlock(const RepackParams& params, int64_t at, int side,
+                                          typename Format::Share& share) {
+  using Scale = typename UnitBlocks<Format>::Scale;
+  Scale& scale = reinterpret_cast<Scale*>(params.block_scales)[at];
+  if (kUnpack) {
+    scale = share.block_scales >> 8 * sizeof(Scale) * side;
+    if (Format::kTraits.has_zero_points) params.zero_points[at] = share.zero_points >> 4 * side & 15;
+  } else {
+    share.block_scales |= uint32_t{scale} << 8 * sizeof(Scale) * side;
+    if (Format::kTraits.has_zero_points) share.zero_points |= params.zero_points[at] << 4 * side;
+  }
+}
+
 template <typename Format, bool kUnpack>
 __global__ void __launch_bounds__(32 * kPanelTiles) PackKernel(const RepackParams params) {
   constexpr bool kBlockScaled = kHasBlockScales<Format>;
@@ -22,22 +37,31 @@ __global__ void __launch_bounds__(32 * kPanelTiles) PackKernel(const RepackParam
   for (int side = 0; side < 2; ++side) {
     if (2 * row_pair >= params.rows || 16 * block >= params.depth) break;
     const int row = params.gated ? side * (params.rows / 2) + row_pair : 2 * row_pair + side;
-    const int64_t at = (matrix * params.rows + row) * (params.depth / 16) + block;
+    const int64_t flat_row = matrix * params.rows + row, at = flat_row * (params.depth / 16) + block;
     if (kUnpack) {
       typename Format::Plain values;
       Format::Unpack(share, side, values);
       plain[at] = values;
-      if (kBlockScaled) params.block_scales[at] = share.block_scales >> 8 * side;
     } else {
       Format::Pack(plain[at], side, share);
-      if (kBlockScaled) share.block_scales |= params.block_scales[at] << 8 * side;
+    }
+    if constexpr (kBlockScaled) {
+      constexpr int kLanes = UnitBlocks<Format>::kLanes;
+      if (block % kLanes == 0)
+        MoveBlock<Format, kUnpack>(params, flat_row * CeilDiv(params.depth, 16 * kLanes) + block / kLanes, side, share);
     }
   }
   if constexpr (!kUnpack) {
 #pragma unroll
     for (int i = 0; i < Format::kVectors; ++i)
       reinterpret_cast<uint4*>(unit + i * kUnitVectorBytes)[index] = BitCast<uint4>(share.words[i]);
-    if (kBlockScaled) reinterpret_cast<uint16_t*>(unit + kUnitVectorBytes)[index] = share.block_scales;
+    if constexpr (kBlockScaled) {
+      using Blocks = UnitBlocks<Format>;
+      if (block % Blocks::kLanes != 0) return;
+      reinterpret_cast<typename Blocks::BothScales*>(unit + Blocks::kScales)[Blocks::BlockOf(index)] =
+          share.block_scales;
+      if (Format::kTraits.has_zero_points) unit[Blocks::kZeroPoints + Blocks::BlockOf(index)] = share.zero_points;
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// How packed weights reach the tensor cores. Every format decodes exactly.
+// How packed weights reach the tensor cores. Every format but int4 decodes exactly.
 //
 // A sum may take its terms in any order, so lane t of four multiplies values 16 t to 16 t + 15 of a step: four in each
 // of the step's four MMAs. That gives a lane whole NVFP4 blocks.
@@ -38,7 +38,7 @@ __device__ __forceinline__ Halves<16> InWgmmaOrder(Halves<16> values) {
 template <int kVectors>
 struct UnitShare {
   alignas(16) uint32_t words[kVectors][4];
-  uint32_t block_scales;  // a byte for each side
+  uint32_t block_scales, zero_points;  // each side's, the first in the low bits
 };
 
 // (a & b) | c in one instruction, which the compiler splits when both are constants.
@@ -49,6 +49,11 @@ __device__ __forceinline__ uint32_t AndOr(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 __device__ __forceinline__ __nv_bfloat162 Bf16Pair(uint32_t bits) { return BitCast<__nv_bfloat162>(bits); }
+
+// One side's value, twice.
+__device__ __forceinline__ __nv_bfloat162 OfSide(__nv_bfloat162 sides, int side) {
+  return side ? __high2bfloat162(sides) : __low2bfloat162(sides);
+}
 
 // A packed format derives from this, and adds:
 //   kTraits;
@@ -75,6 +80,18 @@ constexpr int kSlabBytesOf = SlabBytes(Format::kTraits);
 
 constexpr int kUnitVectorBytes = 32 * 16;
 
+// After a unit's codes come its blocks' scales, and then any zero points. Neighbouring lanes may share a block.
+template <typename Format>
+struct UnitBlocks {
+  static constexpr int kLanes = Format::kTraits.block_values / 16, kScaleBytes = Format::kTraits.block_scale_bytes;
+  static constexpr int kScales = kUnitVectorBytes, kZeroPoints = kScales + 32 / kLanes * 2 * kScaleBytes;
+  using Scale = std::conditional_t<kScaleBytes == 1, uint8_t, uint16_t>;
+  using BothScales = std::conditional_t<kScaleBytes == 1, uint16_t, uint32_t>;
+  static_assert(kZeroPoints + 32 / kLanes * Format::kTraits.has_zero_points == kUnitBytesOf<Format>);
+
+  static __device__ int BlockOf(int index) { return kLanes == 1 ? index : index >> 1; }
+};
+
 // Which of a unit's 32 shares belongs to a row pair and a quarter of the step. Row pairs that are one or two apart, as
 // the loops read them together, fall in different banks.
 __device__ __forceinline__ int ShareIndex(int row_pair, int quarter) {
@@ -93,15 +110,19 @@ __device__ __forceinline__ typename Format::Share LoadShare(const uint8_t* unit,
     share.words[i][0] = vector.x, share.words[i][1] = vector.y, share.words[i][2] = vector.z,
     share.words[i][3] = vector.w;
   }
-  if constexpr (kHasBlockScales<Format>)
-    share.block_scales = reinterpret_cast<const uint16_t*>(unit + kUnitVectorBytes)[index];
+  if constexpr (kHasBlockScales<Format>) {
+    using Blocks = UnitBlocks<Format>;
+    share.block_scales =
+        reinterpret_cast<const typename Blocks::BothScales*>(unit + Blocks::kScales)[Blocks::BlockOf(index)];
+    if (Format::kTraits.has_zero_points) share.zero_points = unit[Blocks::kZeroPoints + Blocks::BlockOf(index)];
+  }
   return share;
 }
 
 // What a row's sum is multiplied by, given its scale. `input_multiplier` is its product's.
 template <typename Format>
 __device__ __forceinline__ float RowFactor(float scale, const float* input_multiplier) {
-  if (!Format::kTakesFp4Inputs) return kHasScales<Format> ? scale * Format::kGain : 1.0f;
+  if (!Format::kTakesFp4Inputs) return kHasScales<Format> ? scale * Format::kGain : Format::kGain;
   return scale * (input_multiplier ? Format::kGain * LoadFp4Multiplier(input_multiplier) : Format::kGain);
 }
 

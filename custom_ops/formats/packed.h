@@ -50,7 +50,7 @@ struct RepackParams {
   int matrices, rows, depth;  // of the plain layout
   int panels, steps;          // zeros fill what those leave
   uint8_t* codes;
-  uint8_t* block_scales;  // if the format has them
+  uint8_t *block_scales, *zero_points;  // if the format has them
   uint8_t* units;
 };
 

@@ -65,7 +65,7 @@ void LaunchQuantizeWeights(const WeightQuantParams& params, cudaStream_t stream)
     Launch<MatrixAmaxKernel>({blocks, kQuantizeThreads}, stream, params);
   }
   DispatchFormat(params.format.encoding, [&](auto format) {
-    if constexpr (kHasScales<decltype(format)>) {
+    if constexpr (kHasScales<decltype(format)> || kHasBlockScales<decltype(format)>) {
       Launch<QuantizeWeightsKernel<decltype(format)>>({blocks, kQuantizeThreads}, stream, params);
     } else {
       throw std::runtime_error("paddle_moe: a float format has no quantiser");

@@ -11,9 +11,9 @@ struct WeightQuantParams {
   int matrices, rows, depth;
   FormatTraits format;
   uint8_t* codes;
-  uint8_t* block_scales;  // if the format has them
-  float* scales;          // one for each of the format's spans
-  uint32_t* amaxes;       // scratch, one for each matrix, if the span is a matrix
+  uint8_t *block_scales, *zero_points;  // if the format has them
+  float* scales;                        // one for each of the format's spans
+  uint32_t* amaxes;                     // scratch, one for each matrix, if the span is a matrix
 };
 
 void LaunchQuantizeWeights(const WeightQuantParams& params, cudaStream_t stream);

@@ -17,8 +17,10 @@ struct FormatTraits {
   InputType inputs;
   ScaleSpan scales;
   int code_bits;
-  int block_values;  // along the depth that share a one-byte scale besides, or 0
+  int block_values;  // along the depth that share a small scale besides, or 0
   int unit_bytes;    // in the packed layout (packed.h), or 0 if the loops read the plain one
+  int block_scale_bytes = 1;
+  bool has_zero_points = false;  // one of 4 bits beside each block scale; the plain layout gives it a byte
 
   __host__ __device__ constexpr bool packed() const { return unit_bytes > 0; }
 };

@@ -45,6 +45,7 @@ void Multiply(const GroupedProblem& problem, Scratch& scratch, cudaStream_t stre
   tiled.config = plan.tiled;
   tiled.linear = {problem.input, problem.weights, {}, CeilDiv(problem.weights.rows, kTileColumns)};
   tiled.linear.weights.scales = PlainScales(problem, scratch, stream);
+  tiled.linear.terms = {{problem.weights.row_scales, nullptr, problem.weights.rows}, {}, problem.weights.groups};
   tiled.linear_output = problem.output;
   if (plan.listed) {
     tiled.tiles = TakeTileList(MostTiles(problem.rows, tile_rows), scratch);

@@ -37,6 +37,7 @@ struct PackedGemmPhase {
   const int* source_rows;  // null, or where each row of the list is read from
   void* output;            // bf16
   int output_stride, output_columns;
+  ProductTerms terms;  // biases only
 };
 
 // sm90/packed_gemm.cu: one launch runs gate and up with the activation, a linear product, or both.
@@ -74,9 +75,10 @@ struct PortableProblem {
   Activation activation;
   RowValues bias;    // 16-bit; added before the SwiGLU
   int likely_tiles;  // of the list, or 0 if there may be far fewer than the output has room for
+  ProductTerms terms;
 };
 
-void LaunchPortableFp8(const PortableProblem& problem, const Fp8Product& product, int slice_width, cudaStream_t stream);
+void LaunchPortableFp8(PortableProblem problem, const Fp8Product& product, int slice_width, cudaStream_t stream);
 
 void LaunchPortablePacked(const PortableProblem& problem, const FormatTraits& format, const PackedProduct& product,
                           const Bf16Rows& input, cudaStream_t stream);

@@ -34,9 +34,11 @@ struct PackedGemmConfig {
   int claim_lead;  // steps before a tile's end at which the next is claimed
 };
 
-// A stage holds a slab of weights, and then the rows in bf16.
+// A stage holds a slab of weights, and then the rows in bf16, whose swizzle starts on 1024 bytes.
+__host__ __device__ constexpr int StageRowsOffset(int slab_bytes) { return (slab_bytes + 1023) / 1024 * 1024; }
+
 __host__ __device__ constexpr int PackedStageBytes(int slab_bytes, int tile_rows) {
-  return slab_bytes + tile_rows * 2 * kStepDepth;
+  return StageRowsOffset(slab_bytes) + tile_rows * 2 * kStepDepth;
 }
 
 PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows);

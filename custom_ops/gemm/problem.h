@@ -4,6 +4,7 @@
 #include "common/backend.h"
 #include "formats/activation.h"
 #include "formats/packed.h"
+#include "gemm/row_terms.h"
 #include "gemm/tile_list.h"
 #include "gemm/weight_map.h"
 
@@ -38,6 +39,7 @@ struct Fp8Product {
   // Group `weights.groups + i` is the i-th slice, `slice_width` channels wide, of this one wide expert.
   Fp8Weights shared;
   int column_tiles;  // 0 leaves the phase out
+  ProductTerms terms;
 };
 
 struct GatedOutput {

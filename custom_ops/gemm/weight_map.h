@@ -13,6 +13,7 @@ struct Fp8Weights {
   const uint8_t* codes;
   const float* scales;
   int groups, rows, depth;
+  const float* row_scales;  // null, or [groups, halves * rows] besides
 };
 
 // Its coordinates are (depth, row, half, group), and a box is one scale block deep.

@@ -6,12 +6,15 @@
 
 namespace paddle_moe {
 
-// Codes are [groups, halves * rows, depth], or one such matrix.
-inline Fp8Weights Fp8WeightsOf(const Tensor* tensors, int halves) {
+// Codes are [groups, halves * rows, depth], or one such matrix. If each row has a scale, the blocks' ones follow those.
+inline Fp8Weights Fp8WeightsOf(const Tensor* tensors, const FormatTraits& format, int halves) {
   const auto& dims = tensors[0].dims();
   const int rank = dims.size();
-  return {Data<uint8_t>(tensors[0]), Data<float>(tensors[1]), rank == 3 ? int(dims[0]) : 1,
-          int(dims[rank - 2]) / halves, int(dims[rank - 1])};
+  Fp8Weights weights{Data<uint8_t>(tensors[0]), Data<float>(tensors[1]), rank == 3 ? int(dims[0]) : 1,
+                     int(dims[rank - 2]) / halves, int(dims[rank - 1])};
+  if (format.scales == ScaleSpan::kRow)
+    weights.row_scales = std::exchange(weights.scales, weights.scales + weights.groups * dims[rank - 2]);
+  return weights;
 }
 
 // Units are [matrices, panels, steps, bytes of a slab]. `rows` is that of a plain matrix, and `slice` the width of the

@@ -34,7 +34,7 @@ Tensors Linear(const Tensor& given, const Tensors& weights, const OptionalTensor
                      int(weights[0].dims()[1]),
                      int(weights[0].dims()[2])};
   } else {
-    params.fp8 = Fp8WeightsOf(weights.data(), 1);
+    params.fp8 = Fp8WeightsOf(weights.data(), params.format, 1);
   }
   params.epilogue = {int(x.numel() / depth),     out_features, Data<float>(biases),
                      ResidualOf(addends, scale), Data(out),    FloatTypeOf(out)};
@@ -57,6 +57,7 @@ Tensors Fp8Linear(const Tensor& x, const Tensor& weight, const Tensor& weight_sc
 Shapes SwigluShapes(const Shape& x) { return {WithLastAxis(x, x.back() / 2)}; }
 
 Tensors Activate(const Tensor& given, int activation, float limit) {
+  if (activation != Activation::kSwiglu) throw std::runtime_error("paddle_moe: a dense MLP has only SwiGLU");
   const DeviceScope scope(given);
   const Tensor x = Aligned(given);
   const Tensors outputs = AllocateAll(SwigluShapes(x.shape()), {x.dtype()}, x);

@@ -15,19 +15,20 @@ class OutputValue {
   __device__ __forceinline__ void LoadAddends(int column) {
     const Residual& residual = epilogue_.residual;
     if (index_ >= 0 && epilogue_.bias) bias_ = epilogue_.bias[column];
+    if (index_ >= 0 && epilogue_.scales) scale_ = epilogue_.scales[column];
     if (index_ >= 0 && residual.values) residual_ = LoadValue(residual.values, index_, residual.type);
   }
 
   __device__ __forceinline__ void Store(float sum) const {
     if (index_ >= 0)
       StoreValue(epilogue_.output, index_, epilogue_.output_type,
-                 fmaf(epilogue_.residual.scale, sum + bias_, residual_));
+                 fmaf(epilogue_.residual.scale, fmaf(sum, scale_, bias_), residual_));
   }
 
  private:
   const LinearEpilogue& epilogue_;
   const int64_t index_;
-  float bias_ = 0, residual_ = 0;
+  float scale_ = 1, bias_ = 0, residual_ = 0;
 };
 
 }  // namespace paddle_moe

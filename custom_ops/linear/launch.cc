@@ -130,6 +130,7 @@ void LaunchLinear(LinearParams params, Scratch& scratch, cudaStream_t stream) {
     params.input_type = FloatType::kBf16, params.norm = {};
     if (scratch.allocated()) LaunchRowPass(pass, stream);
   }
+  params.epilogue.scales = params.fp8.row_scales;  // The tiled loops apply them themselves.
   if (scratch.allocated())
     (plan.loop == LinearPlan::kResident ? LaunchResidentLinear : LaunchStreamLinear)(params, plan, stream);
 }

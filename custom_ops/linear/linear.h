@@ -6,13 +6,14 @@
 
 namespace paddle_moe {
 
-// The output is `residual.values + residual.scale * (sums + bias)`, rounded once.
+// The output is `residual.values + residual.scale * (sums * scales + bias)`, rounded once.
 struct LinearEpilogue {
   int num_rows, columns;
   const float* bias;  // null, or [columns]
   Residual residual;
   void* output;  // [num_rows, columns]
   FloatType output_type;
+  const float* scales;  // null, or [columns]
 };
 
 struct LinearParams {

@@ -21,19 +21,16 @@ class MoeCall {
   int num_tokens() const { return num_tokens_; }
   cudaStream_t stream() const { return scope_.stream(); }
 
-  // `router` holds the terms, their count and the bias. The result lacks its outputs.
-  RouterParams DescribeRouter(const Tensors& router, int top_k, bool sigmoid, bool renormalize, int num_groups,
-                              int top_groups, float scaling_factor) const {
+  // `router` holds the terms, their count, the selection bias and any bias of the logits. The result lacks its outputs.
+  RouterParams DescribeRouter(const Tensors& router, int top_k, int scoring, bool renormalize, int num_groups,
+                              int top_groups, bool groups_by_best, float scaling_factor) const {
     RouterParams params{num_tokens_, hidden_, Data(x_), FloatTypeOf(x_)};
     params.weights = Data(router.at(0)), params.used_terms = Data<int>(router.at(1)),
     params.bias = Data<float>(router.at(2));
-    params.rule = {int(router[0].dims()[1]),
-                   top_k,
-                   num_groups,
-                   top_groups,
-                   sigmoid ? Scoring::kSigmoid : Scoring::kSoftmax,
-                   renormalize,
-                   scaling_factor};
+    params.rule = {int(router[2].dims()[0]), top_k,       num_groups,     top_groups,
+                   Scoring(scoring),         renormalize, scaling_factor, groups_by_best};
+    params.num_logits = router[0].dims()[1];
+    if (router.size() > 3) params.logit_bias = Data<float>(router[3]);
     params.backend = backend_, params.batch_invariant = batch_invariant_;
     return params;
   }
@@ -60,20 +57,20 @@ class MoeCall {
   const int hidden_, num_tokens_;
 };
 
-Tensors MoeRoute(const Tensor& x, const Tensors& router, int top_k, bool sigmoid, bool renormalize, int num_groups,
-                 int top_groups, float scaling_factor, bool batch_invariant, int backend) {
+Tensors MoeRoute(const Tensor& x, const Tensors& router, int top_k, int scoring, bool renormalize, int num_groups,
+                 int top_groups, bool groups_by_best, float scaling_factor, bool batch_invariant, int backend) {
   const MoeCall call(x, batch_invariant, backend);
   const Shape shape = WithLastAxis(x.shape(), top_k);
   const Tensors chosen = AllocateAll({shape, shape}, {DataType::INT64, DataType::FLOAT32}, x);
   if (call.num_tokens() == 0) return chosen;
   RouterParams params =
-      call.DescribeRouter(router, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
+      call.DescribeRouter(router, top_k, scoring, renormalize, num_groups, top_groups, groups_by_best, scaling_factor);
   params.topk_ids = Data<int64_t>(chosen[0]), params.topk_weights = Data<float>(chosen[1]);
   WithScratch(x, [&](Scratch& scratch) { LaunchRouter(params, scratch, call.stream()); });
   return chosen;
 }
 
-Shapes RouteShapes(const Shape& x, const Shapes&, int top_k, bool, bool, int, int, float, bool, int) {
+Shapes RouteShapes(const Shape& x, const Shapes&, int top_k, int, bool, int, int, bool, float, bool, int) {
   return {WithLastAxis(x, top_k), WithLastAxis(x, top_k)};
 }
 DataTypes RouteTypes(DataType, const DataTypes&) { return {DataType::INT64, DataType::FLOAT32}; }
@@ -97,15 +94,15 @@ Tensors MoeExperts(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_w
 Tensors MoeForward(const Tensor& x, const Tensors& router, const Tensors& experts,
                    const OptionalTensor& activation_scales, const OptionalTensor& norm_weight,
                    const OptionalTensor& residual, const OptionalTensor& live_rows, const OptionalTensor& chosen,
-                   float eps, float scale, int top_k, bool sigmoid, bool renormalize, int num_groups, int top_groups,
-                   float scaling_factor, int encoding, int width, int shared_width, int activation, float limit,
-                   bool batch_invariant, int backend) {
+                   float eps, float scale, bool float32_out, int top_k, int scoring, bool renormalize, int num_groups,
+                   int top_groups, bool groups_by_best, float scaling_factor, int encoding, int width, int shared_width,
+                   int activation, float limit, bool batch_invariant, int backend) {
   const MoeCall call(x, batch_invariant, backend);
-  const Tensor output = Allocate(x.dims(), x.dtype(), x.place());
+  const Tensor output = Allocate(x.dims(), float32_out ? DataType::FLOAT32 : x.dtype(), x.place());
   if (call.num_tokens() == 0) return {output};
   const OptionalTensor weight = Aligned(norm_weight), addends = Aligned(residual);
   RouterParams routing =
-      call.DescribeRouter(router, top_k, sigmoid, renormalize, num_groups, top_groups, scaling_factor);
+      call.DescribeRouter(router, top_k, scoring, renormalize, num_groups, top_groups, groups_by_best, scaling_factor);
   routing.norm = {Data<float>(weight), eps}, routing.live_rows = Data<int>(live_rows);
   routing.topk_ids = Data<int64_t>(chosen);  // Only eager calls give it, since it is written.
   ExpertsParams params = call.DescribeExperts(experts, activation_scales, top_k, encoding, width, shared_width,
@@ -114,6 +111,10 @@ Tensors MoeForward(const Tensor& x, const Tensors& router, const Tensors& expert
   const ExpertsPlan plan = PlanExperts(params.shape, CurrentDevice().num_sms);
   WithScratch(x, [&](Scratch& scratch) { LaunchLayer(routing, params, plan, scratch, call.stream()); });
   return {output};
+}
+
+DataTypes ForwardTypes(const DataTypes& inputs, const std::vector<DataTypes>&, const std::vector<paddle::any>& attrs) {
+  return {paddle::any_cast<bool>(attrs[2]) ? DataType::FLOAT32 : inputs[0]};
 }
 
 pybind11::dict DescribePlan(int num_tokens, int top_k, int num_experts, int hidden, int intermediate,
@@ -134,8 +135,9 @@ pybind11::dict DescribePlan(int num_tokens, int top_k, int num_experts, int hidd
 
 const PythonExports exports([](pybind11::module_& module) { module.def("moe_plan", &DescribePlan); });
 
-#define PADDLE_MOE_RULE_ATTRS \
-  "top_k: int", "sigmoid: bool", "renormalize: bool", "num_groups: int", "top_groups: int", "scaling_factor: float"
+#define PADDLE_MOE_RULE_ATTRS                                                                                      \
+  "top_k: int", "scoring: int", "renormalize: bool", "num_groups: int", "top_groups: int", "groups_by_best: bool", \
+      "scaling_factor: float"
 
 PADDLE_MOE_OP(moe_route, MoeRoute, RouteShapes, RouteTypes)
     .Inputs({"x", paddle::Vec("router")})
@@ -147,11 +149,11 @@ PADDLE_MOE_OP(moe_experts, MoeExperts, FirstShape, FirstType)
     .Attrs({"encoding: int", "width: int", "activation: int", "limit: float", "batch_invariant: bool", "backend: int"})
     .Outputs({"out"});
 
-PADDLE_MOE_OP(moe_forward, MoeForward, FirstShape, FirstType)
+PADDLE_MOE_OP(moe_forward, MoeForward, FirstShape, ForwardTypes)
     .Inputs({"x", paddle::Vec("router"), paddle::Vec("experts"), Optional("activation_scales"), Optional("norm_weight"),
              Optional("residual"), Optional("live_rows"), Optional("chosen")})
-    .Attrs({"eps: float", "scale: float", PADDLE_MOE_RULE_ATTRS, "encoding: int", "width: int", "shared_width: int",
-            "activation: int", "limit: float", "batch_invariant: bool", "backend: int"})
+    .Attrs({"eps: float", "scale: float", "float32_out: bool", PADDLE_MOE_RULE_ATTRS, "encoding: int", "width: int",
+            "shared_width: int", "activation: int", "limit: float", "batch_invariant: bool", "backend: int"})
     .Outputs({"out"});
 
 }  // namespace

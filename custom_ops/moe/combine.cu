@@ -14,7 +14,7 @@ constexpr int kBatch = 9;  // rows in flight: eight choices and a shared expert
 struct CombineParams {
   int num_tokens, top_k, slots, columns;
   const int* pair_rows;
-  const float* weights;
+  const float *weights, *shared_weights;
   const uint8_t* rows;
   uint32_t row_bytes;
   void* output;
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
   for (int first_slot = 0; first_slot < params.slots; first_slot += kBatch) {
     const int slot = first_slot + lane;
     const int row = lane < kBatch && slot < params.slots ? __ldcg(params.pair_rows + token * params.slots + slot) : -1;
-    const float weight = slot < params.top_k ? __ldcg(params.weights + token * params.top_k + slot) : 1.0f;
+    const float weight = LoadSlotWeight(params.weights, params.shared_weights, params.top_k, token, slot);
     const uint32_t present = __ballot_sync(kFullWarp, row >= 0);
     WaitForPreviousKernel();
     if (residual.values) PrefetchIntoL1(addends);
@@ -91,6 +91,7 @@ void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const
                              shape.hidden,
                              pair_rows,
                              experts.weights,
+                             experts.shared_weights,
                              static_cast<const uint8_t*>(rows.values),
                              uint32_t(2 * rows.row_stride),
                              experts.output,

@@ -19,13 +19,15 @@ Fp8GemmProblem Fp8Products(const ExpertsParams& params, const Fp8Rows& input, co
   problem.tiles = tiles;
   problem.next_item = tiles.counters->next_item;
   problem.slice_width = hidden.width;
-  problem.gated = {input, params.gate_up.routed, params.gate_up.shared, hidden.width / kScaleBlock};
+  problem.gated = {input, params.gate_up.routed, params.gate_up.shared, hidden.width / kScaleBlock,
+                   params.gate_up.terms};
   problem.gated_output = {static_cast<uint8_t*>(hidden.values), hidden.scales, hidden.num_rows, params.activation,
                           hidden.form == RowForm::kFp8Ue8m0};
   problem.linear = {{problem.gated_output.codes, hidden.scales, 1, hidden.num_rows, hidden.width},
                     params.down.routed,
                     params.down.shared,
-                    CeilDiv(output.columns, kTileColumns)};
+                    CeilDiv(output.columns, kTileColumns),
+                    params.down.terms};
   problem.linear_output = output;
   problem.config = plan.tiled;
   return problem;
@@ -76,14 +78,14 @@ class TiledExperts {
   // NVFP4 activations take a pass of their own between the products, since a block of them spans several warps.
   void RunPackedGemm() const {
     const LinearOutput& rows = pairs_.rows;
-    const PackedGemmPhase down{params_.down.packed, hidden_.values,       nullptr,
-                               rows.values,         int(rows.row_stride), rows.columns};
+    const PackedGemmPhase down{params_.down.packed,  hidden_.values, nullptr,           rows.values,
+                               int(rows.row_stride), rows.columns,   params_.down.terms};
     PackedGemmProblem problem{};
     problem.format = shape_.format;
     problem.tiles = pairs_.prepared.tiles;
     problem.next_item = problem.tiles.counters->next_item;
-    problem.phases[0] = {params_.gate_up.packed, tokens_.values, pairs_.prepared.row_tokens,
-                         hidden_.values,         hidden_.width,  hidden_.width};
+    problem.phases[0] = {params_.gate_up.packed, tokens_.values, pairs_.prepared.row_tokens, hidden_.values,
+                         hidden_.width,          hidden_.width,  params_.gate_up.terms};
     problem.plain_order = hidden_.fp4_multiplier;
     problem.activation = params_.activation;
     problem.config = plan_.packed;
@@ -105,6 +107,7 @@ class TiledExperts {
                       FloatType::kBf16};
     gate_up.gated = true, gate_up.activation = params_.activation;
     if (shape_.format.packed()) {
+      gate_up.terms = params_.gate_up.terms, down.terms = params_.down.terms;
       const Bf16Rows tokens{tokens_.values, RoundUp(shape_.hidden, kScaleBlock), pairs_.prepared.row_tokens};
       LaunchPortablePacked(gate_up, shape_.format, params_.gate_up.packed, tokens, stream_);
       if (hidden_.fp4_multiplier) LaunchConvertRows(hidden_, stream_);
@@ -112,7 +115,8 @@ class TiledExperts {
     } else {
       LaunchPortableFp8(gate_up, Fp8Problem().gated, hidden_.width, stream_);
       LaunchConvertRows(hidden_, stream_);
-      LaunchPortableFp8(down, {AsFp8Rows(hidden_), params_.down.routed, params_.down.shared}, hidden_.width, stream_);
+      LaunchPortableFp8(down, {AsFp8Rows(hidden_), params_.down.routed, params_.down.shared, 0, params_.down.terms},
+                        hidden_.width, stream_);
     }
   }
 

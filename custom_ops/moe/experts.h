@@ -48,7 +48,17 @@ struct ExpertIds {
 struct ExpertMatrices {
   Fp8Weights routed, shared;
   PackedProduct packed;  // in their place for a packed format
+  ProductTerms terms;
 };
+
+#ifdef __CUDACC__
+// Of a token's slot, from the fields of ExpertsParams.
+__device__ __forceinline__ float LoadSlotWeight(const float* weights, const float* shared_weights, int top_k,
+                                                uint32_t token, int slot) {
+  return slot < top_k || shared_weights ? __ldcg(slot < top_k ? weights + token * top_k + slot : shared_weights + token)
+                                        : 1.0f;
+}
+#endif
 
 // One token's logits, if its experts are still to be chosen.
 struct PendingChoice {
@@ -67,7 +77,8 @@ struct ExpertsParams {
   const void* input;  // [num_tokens, hidden]; the kernels get float32 rounded to bf16
   FloatType input_type;
   ExpertIds ids;
-  const float* weights;  // [num_tokens, top_k]
+  const float* weights;         // [num_tokens, top_k]
+  const float* shared_weights;  // [num_tokens], or null for ones
   ExpertMatrices gate_up, down;
   Activation activation;
   void* output;
@@ -80,13 +91,13 @@ struct ExpertsParams {
   ByteRange SharedGateUp() const {
     const PackedWeights& packed = gate_up.packed.weights[1];
     if (shape.format.packed()) return {packed.units, packed.group_stride * shape.shared_slices()};
-    return {gate_up.shared.codes, int64_t{2} * shape.hidden * shape.shared_intermediate};
+    return {gate_up.shared.codes, int64_t{2} * gate_up.shared.rows * gate_up.shared.depth};
   }
 
   // The first routed expert's weights, which the others' follow.
   ByteRange FirstExpert(const ExpertMatrices& matrices) const {
     if (shape.format.packed()) return {matrices.packed.weights[0].units, matrices.packed.weights[0].group_stride};
-    return {matrices.routed.codes, int64_t{&matrices == &down ? 1 : 2} * shape.hidden * shape.intermediate};
+    return {matrices.routed.codes, int64_t{&matrices == &down ? 1 : 2} * matrices.routed.rows * matrices.routed.depth};
   }
 };
 

@@ -31,6 +31,8 @@ void LaunchLayer(RouterParams routing, ExpertsParams experts, const ExpertsPlan&
   if (!routing.topk_ids) routing.topk_ids = scratch.Take<int64_t>(int64_t{shape.num_tokens} * shape.top_k);
   routing.topk_weights = scratch.Take<float>(int64_t{shape.num_tokens} * shape.top_k);
   experts.ids = {routing.topk_ids, true}, experts.weights = routing.topk_weights;
+  if (routing.num_logits > routing.rule.num_experts)
+    experts.shared_weights = routing.shared_weights = scratch.Take<float>(shape.num_tokens);
   // Memory is idle during the routing, and the shared expert is sure to be read. More would slow the router.
   routing.prefetch = experts.SharedGateUp().First(4 << 20);
   if (routing.norm.weight) {
@@ -41,8 +43,8 @@ void LaunchLayer(RouterParams routing, ExpertsParams experts, const ExpertsPlan&
       routing.input = routing.normalized;
     }
   }
-  if (plan.chooses && RoutesByGemv(routing) && routing.input_type == FloatType::kBf16) {
-    float* const logits = scratch.Take<float>(kMostPendingExperts);
+  if (plan.chooses && RoutesByGemv(routing) && routing.input_type == FloatType::kBf16 && !routing.rule.is_rare()) {
+    float* const logits = scratch.Take<float>(RoundUp(routing.num_logits, 4));
     experts.pending = {logits, routing.bias, routing.rule, routing.live_rows, routing.topk_ids, routing.topk_weights};
     if (scratch.allocated()) LaunchGemvLogits(routing, logits, stream);
   } else {

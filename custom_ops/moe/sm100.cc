@@ -11,7 +11,8 @@ namespace {
 
 Scaling ScalingOf(const FormatTraits& format) {
   if (format.encoding == Encoding::kNvfp4) return Scaling::kNvfp4;
-  if (format.packed()) throw std::runtime_error("paddle_moe: sm100 has no kernels for this weight format");
+  if (format.scales != ScaleSpan::kBlock)
+    throw std::runtime_error("paddle_moe: sm100 has no kernels for this weight format");
   return format.inputs == InputType::kFp8Ue8m0 ? Scaling::kMxFp8 : Scaling::kBlockwise;
 }
 
@@ -32,6 +33,7 @@ Multiplication LayerProduct(const ExpertsParams& params, bool gated, const Scale
   Multiplication product{input, {}, gated ? 2 : 1, output, tiles};
   product.num_routed = shape.num_experts, product.slice_width = shape.slice_width();
   const ExpertMatrices& given = gated ? params.gate_up : params.down;
+  if (given.terms.any()) throw std::runtime_error("paddle_moe: sm100 has no kernels for experts with biases");
   if (input.scaling != Scaling::kNvfp4) {
     product.weights = LayerMatrices(given.routed, product.halves, input.scaling);
     product.shared = LayerMatrices(given.shared, product.halves, input.scaling);

@@ -123,7 +123,7 @@ __device__ __forceinline__ int FindGroups(const StreamParams& params, int expert
   if (leads) {
     StreamGroup& group = groups.led_by[pair];
     Format::template Locate<kDown>(params, expert, group);
-    group.size = min(count - rank, kStreamMaxInputs);
+    group.size = min(count - rank, kStreamMaxInputs), group.id = expert;
     *reinterpret_cast<uint64_t*>(group.pairs) = pair * 0x0101010101010101ull;
     *reinterpret_cast<uint64_t*>(group.tokens) = params.slots.Quotient(pair) * 0x0101010101010101ull;
   }
@@ -152,6 +152,13 @@ __device__ __forceinline__ void PrefetchDown(const StreamParams& params, const G
   const ByteRange& first = params.first_down;
   Prefetch({first.start + groups[warp].expert * first.size, first.size}, int64_t{params.down_share} * blockIdx.x,
            min(params.down_share, left));
+}
+
+// `sums` are those of two weight rows of an expert. The loop has applied any scales.
+__device__ __forceinline__ uint32_t WithBiases(uint32_t sums, const ProductTerms& terms, int expert, int half,
+                                               int row) {
+  if (__builtin_expect(!terms.routed.biases, 1) || expert >= terms.num_routed) return sums;
+  return AddPairs(sums, terms.Of(expert).Biases(half, row));
 }
 
 // The groups' tiles, of 8 gate and 8 up rows, are dealt to the blocks in equal runs.
@@ -185,6 +192,7 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
   const int first_tile = params.grid.Quotient(all_tiles * blockIdx.x);
   const int num_tiles = params.grid.Quotient(all_tiles * (blockIdx.x + 1)) - first_tile;
   const int num_tasks = num_tiles * params.splits.value;
+  const ProductTerms& terms = params.experts.gate_up.terms;
 
   RunStreamLoop(
       batch, num_tasks, inputs,
@@ -197,8 +205,13 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
         return typename Format::Batch::Task{Format::GateUp(params, group, channel), first_block,
                                             min(first_block + params.split_blocks, blocks), group.tokens};
       },
-      [] {
+      [&] {
         if (kChooses && blockIdx.x == 0) __threadfence();  // The choice must be visible before the down kernel starts.
+        if (terms.routed.biases && threadIdx.x < 2 * num_tiles) {
+          const int tile = first_tile + threadIdx.x / 2;
+          terms.Of(groups[params.tiles.Quotient(tile)].id)
+              .PrefetchBiases(threadIdx.x % 2, params.tiles.Remainder(tile) * kTileChannels);
+        }
       },
       [&](int task) {
         // Any earlier, and the down kernel's requests would hold up this one's.
@@ -222,15 +235,21 @@ __device__ __forceinline__ void StreamGateUp(const StreamParams& params) {
     const int result = tile * max_inputs + input,
               channel = params.tiles.Remainder(first_tile + tile) * kTileChannels + row;
     *reinterpret_cast<uint32_t*>(params.hidden + group.pairs[input] * params.slice_width + channel) =
-        activation(partials.Sum(result, row), partials.Sum(result, row + 8));
+        activation(WithBiases(partials.Sum(result, row), terms, group.id, 0, channel),
+                   WithBiases(partials.Sum(result, row + 8), terms, group.id, 1, channel));
   }
 }
+
+struct alignas(8) WeightedPair {
+  float weight;
+  int expert;  // -1 if the pair does not count
+};
 
 template <typename Format>
 __device__ __forceinline__ void StreamDown(const StreamParams& params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   __shared__ Groups groups;
-  __shared__ float2 pair_weights[kMaxStreamPairs];  // the weight, and whether the pair counts
+  __shared__ WeightedPair pairs[kMaxStreamPairs];
   const ExpertsParams& experts = params.experts;
   const ExpertsShape& shape = experts.shape;
   const StreamInputs inputs(shared + params.inputs_offset, params.pairs, params.input_blocks.value);
@@ -239,12 +258,12 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
   if (Format::kUsesTma && threadIdx.x == 0) cute::prefetch_tma_descriptor(params.maps);
 
   ReleaseNextKernel();
-  const int slot = params.slots.Remainder(threadIdx.x);
-  const bool routed = threadIdx.x < params.pairs && slot < shape.top_k;
-  const float weight =
-      routed ? __ldcg(experts.weights + params.slots.Quotient(threadIdx.x) * shape.top_k + slot) : 1.0f;
+  const float weight = threadIdx.x < params.pairs
+                           ? LoadSlotWeight(experts.weights, experts.shared_weights, shape.top_k,
+                                            params.slots.Quotient(threadIdx.x), params.slots.Remainder(threadIdx.x))
+                           : 0.0f;
   const int expert = LoadExpert(params);
-  if (threadIdx.x < params.pairs) pair_weights[threadIdx.x] = {weight, expert >= 0 ? 1.0f : 0.0f};
+  if (threadIdx.x < params.pairs) pairs[threadIdx.x] = {weight, expert};
   const int num_groups = FindGroups<Format, true>(params, expert, groups);
   typename Format::Batch batch(shared, params.tile_rows);
 
@@ -260,6 +279,12 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
                                             min(first_block + params.split_blocks, blocks), group.pairs};
       },
       [&] {
+        if (experts.down.terms.routed.biases && threadIdx.x < params.pairs && pairs[threadIdx.x].expert >= 0) {
+          const GroupTerms terms = experts.down.terms.Of(pairs[threadIdx.x].expert);
+#pragma unroll 1
+          for (int row = first_row & -8; row < first_row + params.tiles.value * params.tile_rows; row += 8)
+            terms.PrefetchBiases(0, row);
+        }
         WaitForPreviousKernel();
         if (const Residual& residual = experts.residual;
             residual.values && threadIdx.x < shape.num_tokens && first_row < shape.hidden)
@@ -269,7 +294,7 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
             params.pairs, params.input_blocks,
             [&](int pair, int column) {
               const bool written =
-                  pair_weights[pair].y != 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
+                  pairs[pair].expert >= 0 && (column < shape.intermediate || shape.shared_intermediate > 0);
               return written ? params.hidden + pair * params.slice_width + column : nullptr;
             },
             [&](const Halves<16>& values, int) { return Format::template Encode<Bf16, true>(params, values); });
@@ -290,17 +315,18 @@ __device__ __forceinline__ void StreamDown(const StreamParams& params) {
   for (int i = threadIdx.x / 32; i < shape.num_tokens * warps_per_token; i += blockDim.x / 32) {
     const int token = params.tiles.Quotient(i / 2), tile = params.tiles.Remainder(i / 2),
               row = i % 2 * 8 + lane % 4 * 2;
+    const int column = first_row + tile * params.tile_rows + row;
     float2 sum = {};
     for (int pair = token * params.slots.value + lane / 4; pair < (token + 1) * params.slots.value; pair += 8) {
-      const float2 values = UnpackPair<Bf16>(partials.Sum(pair * params.tiles.value + tile, row)),
-                   scale = pair_weights[pair];
-      if (scale.y != 0) sum = {fmaf(scale.x, values.x, sum.x), fmaf(scale.x, values.y, sum.y)};
+      const WeightedPair own = pairs[pair];
+      const float2 values = UnpackPair<Bf16>(WithBiases(partials.Sum(pair * params.tiles.value + tile, row),
+                                                        experts.down.terms, max(own.expert, 0), 0, column));
+      if (own.expert >= 0) sum = {fmaf(own.weight, values.x, sum.x), fmaf(own.weight, values.y, sum.y)};
     }
 #pragma unroll
     for (int step = 4; step < 32; step *= 2) {
       sum = {sum.x + __shfl_xor_sync(kFullWarp, sum.x, step), sum.y + __shfl_xor_sync(kFullWarp, sum.y, step)};
     }
-    const int column = first_row + tile * params.tile_rows + row;
     if (lane >= 4 || row >= params.tile_rows || column >= shape.hidden) continue;
     const Residual& residual = experts.residual;
     const float2 addend =
@@ -370,8 +396,11 @@ void KeepOneOnEachSm(LaunchShape& gate_up, LaunchShape& down) {
 template <typename Function>
 void DispatchStream(const ExpertsShape& shape, const StreamConfig& config, const Function& function) {
   if (!shape.format.packed()) {
-    if (shape.portable()) return function(Fp8Stream<false, 2>());
-    return config.batch == 2 ? function(Fp8Stream<true, 2>()) : function(Fp8Stream<true, 3>());
+    const auto dispatch = [&](auto by_row) {
+      if (shape.portable()) return function(Fp8Stream<false, 2, by_row.value>());
+      config.batch == 2 ? function(Fp8Stream<true, 2, by_row.value>()) : function(Fp8Stream<true, 3, by_row.value>());
+    };
+    return shape.format.scales == ScaleSpan::kRow ? dispatch(std::true_type()) : dispatch(std::false_type());
   }
   DispatchPackedFormat(shape.format, [&](auto packed) {
     using Packed = decltype(packed);

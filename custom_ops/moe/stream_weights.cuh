@@ -31,13 +31,13 @@ struct StreamGroup {
   int extent;        // the expert's width, which a shared slice may end before
   int expert;        // in its tensor; with packed weights, slices follow the experts
   int start;         // the slice's first channel, or -1 for a routed expert
-  int size;
+  int size, id;      // Slices' ids follow the experts'.
   alignas(8) uint8_t pairs[kStreamMaxInputs], tokens[kStreamMaxInputs];
 };
 
-template <bool kTma, int kBlocks>
+template <bool kTma, int kBlocks, bool kByRow>
 struct Fp8Stream {
-  using Batch = Fp8Batch<std::conditional_t<kTma, TmaFetcher, CopyFetcher>, kBlocks>;
+  using Batch = Fp8Batch<std::conditional_t<kTma, TmaFetcher, CopyFetcher>, kBlocks, kByRow>;
   static constexpr bool kUsesTma = kTma;
   static constexpr bool kPacked = false;
 
@@ -55,6 +55,9 @@ struct Fp8Stream {
               row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
     group.scales = weights.scales + matrix * row_blocks * blocks + start / kScaleBlock * (kDown ? 1 : blocks);
     group.scale_stride = kDown ? blocks : row_blocks * blocks;
+    if (kByRow)
+      group.scales = weights.row_scales + matrix * weights.rows + (kDown ? 0 : start),
+      group.scale_stride = weights.rows;
     group.expert = slice < 0 ? expert : 0;
     group.start = slice < 0 ? -1 : start;
     group.extent = min((kDown ? weights.depth : weights.rows) - start, params.slice_width);
@@ -64,7 +67,8 @@ struct Fp8Stream {
 
   static __device__ __forceinline__ typename Batch::Weights GateUp(const StreamParams& params, const StreamGroup& group,
                                                                    int channel) {
-    const float* const scales = group.scales + uint32_t(channel) / kScaleBlock * params.input_blocks.value;
+    const float* const scales = group.scales + (kByRow ? channel + threadIdx.x % 32 / 4
+                                                       : uint32_t(channel) / kScaleBlock * params.input_blocks.value);
     return {TileAt<false>(params, group, max(group.start, 0) + channel, 0), {scales, scales + group.scale_stride}};
   }
 
@@ -72,7 +76,7 @@ struct Fp8Stream {
                                                                  int row) {
     const auto scales = [&](int lower) {
       const uint32_t own_row = min(row + 8 * lower + threadIdx.x % 32 / 4, params.experts.shape.hidden - 1);
-      return group.scales + own_row / kScaleBlock * group.scale_stride;
+      return group.scales + (kByRow ? own_row : own_row / kScaleBlock * group.scale_stride);
     };
     return {TileAt<true>(params, group, row, max(group.start, 0)), {scales(0), scales(1)}};
   }

@@ -30,7 +30,7 @@ struct LogitsPlan {
 };
 
 LogitsPlan PlanLogits(const RouterParams& params, int num_sms) {
-  const int experts = params.rule.num_experts, steps = CeilDiv(params.hidden, kStageDepth);
+  const int experts = params.num_logits, steps = CeilDiv(params.hidden, kStageDepth);
   LogitsPlan plan{};
   // Small tiles spread a few tokens' work; large ones spare L2 for many.
   const bool many = params.num_tokens > 256;
@@ -137,8 +137,11 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32)
 #endif
 }
 
-// A block adds up the partial logits of `block_tokens` tokens, and then a warp routes each.
-template <int kPerLane>
+__device__ __forceinline__ float SqrtSoftplus(float x) { return sqrtf((x < 0 ? 0.0f : x) + log1pf(expf(-fabsf(x)))); }
+
+// A block adds up the partial logits of `block_tokens` tokens, and then a warp routes each. With kRare, it also
+// serves rare rules, a bias on the logits and a gate on the shared expert.
+template <int kPerLane, bool kRare>
 __global__ void __launch_bounds__(kChoiceThreads)
     ChoiceKernel(const __grid_constant__ RouterParams params, const __grid_constant__ LogitsPlan plan,
                  const float* partials, int block_tokens) {
@@ -180,8 +183,18 @@ __global__ void __launch_bounds__(kChoiceThreads)
   }
 
   if (warp >= num_tokens) return;
-  const Choice choice =
-      RouteToken<kPerLane>(logits + warp * plan.row_stride, params.bias ? bias : nullptr, params.rule);
+  float* const own = logits + warp * plan.row_stride;
+  if constexpr (kRare) {
+#pragma unroll 1
+    for (int i = lane; i < params.num_logits; i += 32) {
+      const float logit = own[i] + (params.logit_bias ? params.logit_bias[i] : 0.0f);
+      own[i] = params.rule.scoring == Scoring::kSqrtSoftplus ? SqrtSoftplus(logit) : logit;
+      if (params.shared_weights && i == params.rule.num_experts)
+        params.shared_weights[first_token + warp] = Sigmoid(logit);
+    }
+    __syncwarp();
+  }
+  const Choice choice = RouteToken<kPerLane, kRare>(own, params.bias ? bias : nullptr, params.rule);
   if (lane >= params.rule.top_k) return;
   const int64_t index = int64_t{first_token + warp} * params.rule.top_k + lane;
   params.topk_ids[index] = first_token + warp < live_rows ? choice.expert : -1;
@@ -195,7 +208,7 @@ CUtensorMap TermsMap(const void* values, int terms, int rows, int hidden, int bo
 }
 
 void LaunchLogits(const RouterParams& params, const LogitsPlan& plan, float* partials, cudaStream_t stream) {
-  const int experts = params.rule.num_experts, tile_tokens = plan.warpgroups * kWarpgroupTokens;
+  const int experts = params.num_logits, tile_tokens = plan.warpgroups * kWarpgroupTokens;
   const CUtensorMap tokens =
       TermsMap(params.input, params.input_terms(), params.num_tokens, params.hidden, plan.loaded_tokens);
   const CUtensorMap weights = TermsMap(params.weights, kRouterTerms, experts, params.hidden, plan.tile_experts);
@@ -223,6 +236,7 @@ void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
   }
   if (RoutesByGemv(params)) {
     LaunchGemvLogits(params, partials, stream);
+    params.logit_bias = params.shared_weights = nullptr;
   } else if (params.backend != Backend::kSm90) {
     LaunchPortableLogits(params, {partials, plan.row_stride, plan.split_steps * kStageDepth}, stream);
   } else {
@@ -234,9 +248,12 @@ void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
   const int block_tokens =
       std::clamp(std::min(params.num_tokens / 256, kMostSharedBytes / token_bytes), 1, kChoiceThreads / 32);
   DispatchPerLane(params.rule.num_experts, [&](auto per_lane) {
-    Launch<ChoiceKernel<per_lane>>(
-        {unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads, block_tokens * token_bytes}, stream,
-        params, plan, static_cast<const float*>(partials), block_tokens);
+    const LaunchShape shape{unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads,
+                            block_tokens * token_bytes};
+    const float* const logits = partials;
+    params.rule.is_rare() || params.logit_bias || params.shared_weights
+        ? Launch<ChoiceKernel<per_lane, true>>(shape, stream, params, plan, logits, block_tokens)
+        : Launch<ChoiceKernel<per_lane, false>>(shape, stream, params, plan, logits, block_tokens);
   });
 }
 

@@ -17,14 +17,17 @@ struct RouterParams {
   int num_tokens, hidden;
   const void* input;  // [num_tokens, hidden]; the kernels get bf16 [input_terms, num_tokens, hidden]
   FloatType input_type;
-  const void* weights;    // bf16 [kRouterTerms, num_experts, hidden]
+  const void* weights;    // bf16 [kRouterTerms, num_logits, hidden]
   const int* used_terms;  // how many of those are not all zero; on the GPU, so that captured graphs follow new weights
   const float* bias;      // null, or [num_experts]
   RoutingRule rule;
   int64_t* topk_ids;  // [num_tokens, top_k]
   float* topk_weights;
   Backend backend;
-  const int* live_rows;  // null, or how many tokens count; the others' ids are -1
+  const int* live_rows;     // null, or how many tokens count; the others' ids are -1
+  int num_logits;           // one for each expert, and then one for a gate on the shared expert
+  const float* logit_bias;  // null, or [num_logits]
+  float* shared_weights;    // null, or [num_tokens] for the sigmoid of that gate
 
   // Only if RoutesByGemv:
   RmsNorm norm;        // applied to the input first
@@ -48,7 +51,7 @@ inline bool RoutesByGemv(const RouterParams& params) {
   return !params.batch_invariant && params.num_tokens <= 8 && params.hidden <= 8 * 1024;
 }
 
-// The logits alone, [num_tokens, num_experts padded to a multiple of 4].
+// The logits alone, [num_tokens, num_logits padded to a multiple of 4], with their bias; and any `shared_weights`.
 void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t stream);
 
 void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream);

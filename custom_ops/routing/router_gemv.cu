@@ -14,7 +14,7 @@ template <typename T, int kExperts>
 __global__ void __launch_bounds__(kMostThreads)
     GemvLogitsKernel(const __grid_constant__ RouterParams params, float* logits) {
   __shared__ float warp_sums[kExperts][32];
-  const int experts = params.rule.num_experts, runs = params.hidden / kRun, first_expert = blockIdx.x * kExperts;
+  const int experts = params.num_logits, runs = params.hidden / kRun, first_expert = blockIdx.x * kExperts;
   const bool inside = threadIdx.x < runs;
   const int run = inside ? threadIdx.x : 0;
   const auto weights_at = [&](int term, int i) {
@@ -38,6 +38,8 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
   for (int i = 0; i < kExperts; ++i) weights[i] = *weights_at(0, i);
   const int used_terms = __ldcg(params.used_terms);
+  const int own = threadIdx.x / 32, logit = first_expert + own;
+  const float bias = params.logit_bias && logit < experts ? params.logit_bias[logit] : 0.0f;
   if (params.norm.weight) {
     const Run norm_weights = Run::Load<float>(params.norm.weight, run);
     const float inverse_rms =
@@ -61,9 +63,10 @@ __global__ void __launch_bounds__(kMostThreads)
   }
   __syncthreads();
   if (threadIdx.x >= 32 * kExperts) return;
-  const int own = threadIdx.x / 32;
-  const float sum = SumOverLanes(32 * LaneIndex() < blockDim.x ? warp_sums[own][LaneIndex()] : 0.0f);
-  if (LaneIndex() == 0) logits[blockIdx.y * RoundUp(experts, 4) + first_expert + own] = sum;
+  const float sum = bias + SumOverLanes(32 * LaneIndex() < blockDim.x ? warp_sums[own][LaneIndex()] : 0.0f);
+  if (LaneIndex() != 0) return;
+  logits[blockIdx.y * RoundUp(experts, 4) + logit] = sum;
+  if (params.shared_weights && logit == params.rule.num_experts) params.shared_weights[blockIdx.y] = Sigmoid(sum);
 }
 
 }  // namespace
@@ -72,7 +75,7 @@ void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t st
   const auto launch = [&](auto value, auto experts) {
     // Blocks beyond the experts only prefetch, which one SM does no faster than it loads.
     const int least_blocks = params.prefetch.size > 0 ? CurrentDevice().num_sms : 0;
-    const dim3 grid(std::max(CeilDiv(params.rule.num_experts, int(experts)), least_blocks), params.num_tokens);
+    const dim3 grid(std::max(CeilDiv(params.num_logits, int(experts)), least_blocks), params.num_tokens);
     const unsigned threads = std::max(RoundUp(params.hidden / kRun, 32), 128);
     LaunchWithAllSharedMemory<GemvLogitsKernel<decltype(value), experts>>({grid, threads}, stream, params, logits);
   };

@@ -10,8 +10,7 @@ namespace {
 constexpr int kTile = 64;  // tokens and experts of a block
 
 __global__ void __launch_bounds__(128) PortableLogitsKernel(const RouterParams params, const PartialLogits logits) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, experts = params.rule.num_experts,
-            vectors = params.hidden / 8;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, experts = params.num_logits, vectors = params.hidden / 8;
   const int first_token = blockIdx.x * kTile + warp / 2 * 32, first_expert = blockIdx.y * kTile + warp % 2 * 32;
   const int begin = blockIdx.z * logits.split_depth / 8, end = min(begin + logits.split_depth / 8, vectors);
   ReleaseNextKernel();
@@ -55,7 +54,7 @@ __global__ void __launch_bounds__(128) PortableLogitsKernel(const RouterParams p
 }  // namespace
 
 void LaunchPortableLogits(const RouterParams& params, const PartialLogits& logits, cudaStream_t stream) {
-  const dim3 grid(CeilDiv(params.num_tokens, kTile), CeilDiv(params.rule.num_experts, kTile),
+  const dim3 grid(CeilDiv(params.num_tokens, kTile), CeilDiv(params.num_logits, kTile),
                   CeilDiv(params.hidden, logits.split_depth));
   Launch<PortableLogitsKernel>({grid, 128}, stream, params, logits);
 }

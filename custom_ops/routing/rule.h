@@ -3,7 +3,7 @@
 
 namespace paddle_moe {
 
-enum class Scoring { kSoftmax, kSigmoid };
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };  // `SCORINGS` in Python has the same order
 
 struct RoutingRule {
   int num_experts;  // at most 1024
@@ -13,6 +13,10 @@ struct RoutingRule {
   Scoring scoring;
   bool renormalize;
   float scaling_factor;
+  bool groups_by_best;  // A group's score is its best expert's, not the sum of its best two.
+
+  // Only the router's own kernels follow such a rule, which keeps the others short.
+  bool is_rare() const { return scoring == Scoring::kSqrtSoftplus || groups_by_best; }
 };
 
 }  // namespace paddle_moe

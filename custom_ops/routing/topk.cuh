@@ -105,7 +105,7 @@ struct BestTwo {
 };
 
 // Lowers the merits outside the best groups to -infinity. False if too few groups have a finite score.
-template <int kPerLane, typename MeritOf>
+template <bool kRare, int kPerLane, typename MeritOf>
 __device__ __forceinline__ bool KeepBestGroups(float (&merits)[kPerLane], MeritOf merit_of, const RoutingRule& rule) {
   // A team of 2^team_bits lanes scores each group. In the usual shapes it already holds just that group's experts.
   const int lane = LaneIndex(), team_bits = __clz(rule.num_groups - 1) - 27, team = 1 << team_bits;
@@ -129,7 +129,7 @@ __device__ __forceinline__ bool KeepBestGroups(float (&merits)[kPerLane], MeritO
     best.Add(__shfl_xor_sync(kFullWarp, best.first, step));
     best.second = fmaxf(best.second, second);
   }
-  const float score = Comparable(best.first + best.second);
+  const float score = Comparable(kRare && rule.groups_by_best ? best.first : best.first + best.second);
   const int key = Reorder(__float_as_int(score));
   int rank = 0;
 #pragma unroll 8
@@ -191,7 +191,7 @@ __device__ __forceinline__ int BestExperts(const float (&merits)[kPerLane], int 
 }
 
 // Renormalises and scales the chosen scores. They are summed in pairs of neighbours, as the reference does.
-template <int kLanes>
+template <int kLanes, bool kRare>
 __device__ __forceinline__ float FinalWeight(float score, const RoutingRule& rule) {
   const bool chosen = Crew<kLanes>::Lane() < rule.top_k;
   if (rule.renormalize) {
@@ -202,7 +202,8 @@ __device__ __forceinline__ float FinalWeight(float score, const RoutingRule& rul
 #pragma unroll
       for (int step = 8; step < kLanes; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
     }
-    sum = rule.scoring == Scoring::kSigmoid ? sum + 1e-20f : fmaxf(sum, FLT_MIN);
+    sum = rule.scoring == Scoring::kSigmoid || (kRare && rule.scoring == Scoring::kSqrtSoftplus) ? sum + 1e-20f
+                                                                                                 : fmaxf(sum, FLT_MIN);
     if (chosen) score /= sum;
   }
   return score * rule.scaling_factor;
@@ -210,18 +211,19 @@ __device__ __forceinline__ float FinalWeight(float score, const RoutingRule& rul
 
 // Chooses by merit (score plus bias) and weighs by score. `merits` is this lane's share, not finite past the last
 // expert; the two functions answer for any expert. Only a whole warp can choose by groups.
-template <int kPerLane, int kLanes = 32, typename MeritOf, typename ScoreOf>
+template <int kPerLane, int kLanes = 32, bool kRare = false, typename MeritOf, typename ScoreOf>
 __device__ __forceinline__ Choice Choose(float (&merits)[kPerLane], MeritOf merit_of, ScoreOf score_of,
                                          const RoutingRule& rule, bool by_groups) {
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) merits[i] = Comparable(merits[i]);
-  if (kLanes == 32 && by_groups && !KeepBestGroups(merits, merit_of, rule)) return {LaneIndex(), 1.0f / rule.top_k};
+  if (kLanes == 32 && by_groups && !KeepBestGroups<kRare>(merits, merit_of, rule))
+    return {LaneIndex(), 1.0f / rule.top_k};
   // Slots past the end lose every tie, so they are never chosen.
   const int expert = BestExperts<kPerLane, kLanes>(merits, rule.top_k);
-  return {expert, FinalWeight<kLanes>(score_of(expert), rule)};
+  return {expert, FinalWeight<kLanes, kRare>(score_of(expert), rule)};
 }
 
-template <int kPerLane, int kLanes = 32>
+template <int kPerLane, int kLanes = 32, bool kRare = false>
 __device__ __forceinline__ Choice ChooseFromLogits(const float* logits, const float* bias, const RoutingRule& rule,
                                                    bool by_groups) {
   float merits[kPerLane], biases[kPerLane];
@@ -233,7 +235,7 @@ __device__ __forceinline__ Choice ChooseFromLogits(const float* logits, const fl
     for (int i = 0; i < kPerLane; ++i)
       biases[i] = Crew<kLanes>::Lane() * kPerLane + i < rule.num_experts ? 0.0f : -INFINITY;
   }
-  const bool softmax = rule.scoring == Scoring::kSoftmax;
+  const bool softmax = rule.scoring == Scoring::kSoftmax, scored = kRare && rule.scoring == Scoring::kSqrtSoftplus;
   float peak = merits[0], share = 1.0f;
   if (softmax) {
 #pragma unroll
@@ -245,26 +247,27 @@ __device__ __forceinline__ Choice ChooseFromLogits(const float* logits, const fl
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
     share = FastReciprocal(sum);
-  } else {
+  } else if (!scored) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) merits[i] = Sigmoid(merits[i]);
   }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) merits[i] = fmaf(merits[i], share, biases[i]);
   const auto score_of = [&](int expert) {
-    return softmax ? FastExp(logits[expert] - peak) * share : Sigmoid(logits[expert]);
+    return softmax ? FastExp(logits[expert] - peak) * share : scored ? logits[expert] : Sigmoid(logits[expert]);
   };
   const auto merit_of = [&](int expert) { return score_of(expert) + (bias ? bias[expert] : 0.0f); };
-  return Choose<kPerLane, kLanes>(merits, merit_of, score_of, rule, by_groups);
+  return Choose<kPerLane, kLanes, kRare>(merits, merit_of, score_of, rule, by_groups);
 }
 
 }  // namespace topk
 
 // The whole warp calls this for one token, and lane j < top_k gets its j-th choice. `bias` may be null. Both rows start
 // on 16 bytes if they fill the warp (num_experts == 32 * kPerLane). Ids are distinct and in range whatever they hold.
-template <int kPerLane>
+// A rare rule needs kRare, and for sqrt-softplus the row holds the scores already.
+template <int kPerLane, bool kRare = false>
 __device__ __forceinline__ Choice RouteToken(const float* logits, const float* bias, const RoutingRule& rule) {
-  return topk::ChooseFromLogits<kPerLane>(logits, bias, rule, rule.num_groups > 1);
+  return topk::ChooseFromLogits<kPerLane, 32, kRare>(logits, bias, rule, rule.num_groups > 1);
 }
 
 }  // namespace paddle_moe

@@ -17,6 +17,8 @@ from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router
 
+_LEAST_ALIGNED_DEPTH = 8 * BLOCK  # so that the zeros add at most a tenth
+
 
 def pack(experts: Experts, config: MoEConfig, weight_format: WeightFormat, backend: Backend) -> Experts:
     """Routed experts, or the shared one that runs with those of `config`, as `backend` reads them."""
@@ -32,13 +34,35 @@ def pack(experts: Experts, config: MoEConfig, weight_format: WeightFormat, backe
     )
 
 
+def align_rows(experts: Experts, weight_format: WeightFormat, backend: Backend) -> Experts:
+    """Pads long rows of FP8 codes with zeros to whole blocks, since a block that straddles cache lines loads slowly."""
+
+    def aligned(stack: Stack) -> Stack:
+        *leading, depth = stack["weight"].shape
+        if depth % BLOCK == 0 or depth < _LEAST_ALIGNED_DEPTH:
+            return stack
+        codes = paddle.full([*leading, depth + -depth % BLOCK], 0, "uint8", device=stack["weight"].place)
+        codes[:, :, :depth] = stack["weight"]
+        return stack | {"weight": codes}
+
+    is_plain = backend in (Backend.SM90, Backend.PORTABLE) and not weight_format.packed
+    return Experts(*map(aligned, experts)) if is_plain else experts
+
+
 def unpack(experts: Experts, specs: Experts, weight_format: WeightFormat, backend: Backend) -> Experts:
+    """The inverse of `pack` and `align_rows`."""
     if backend not in CUDA_BACKENDS:
         return experts
-    return Experts(
-        cuda.unpack(experts.gate_up, weight_format, backend, True, specs.gate_up),
-        cuda.unpack(experts.down, weight_format, backend, False, specs.down),
-    )
+
+    def plain(stack: Stack, own: dict[str, TensorSpec], gated: bool) -> Stack:
+        stack, depth = cuda.unpack(stack, weight_format, backend, gated, own), own["weight"].shape[2]
+        return (
+            stack
+            if stack["weight"].shape[2] == depth
+            else stack | {"weight": stack["weight"][:, :, :depth].contiguous()}
+        )
+
+    return Experts(plain(experts.gate_up, specs.gate_up, True), plain(experts.down, specs.down, False))
 
 
 def pack_matrix(tensors: Stack, weight_format: WeightFormat, backend: Backend, rows: int, depth: int) -> Stack:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import paddle
 
-from paddle_moe.config import MoEConfig
+from paddle_moe.config import SCORINGS, MoEConfig
 from paddle_moe.formats import Encoding, Experts
 from paddle_moe.reference import decoder, gemm, int8, moe, nvfp4
 from paddle_moe.reference.decoder import Fusion
@@ -52,7 +52,7 @@ def address(tensor: paddle.Tensor | None) -> int:
 
 
 def _matrices(encoding: Encoding, rows: int, depth: int, tensors: Sequence[paddle.Tensor]) -> tuple[int, ...]:
-    return int(encoding), rows, depth, *(tensor.data_ptr() for tensor in tensors), *[0] * (3 - len(tensors))
+    return int(encoding), rows, depth, *(tensor.data_ptr() for tensor in tensors), *[0] * (4 - len(tensors))
 
 
 def _multiply(
@@ -70,20 +70,29 @@ def _multiply(
 
 def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
     terms = router.used_terms.item()
-    logits = _multiply(tokens, Encoding.BF16, [router.terms], exact=True, columns=terms * len(router.bias))
+    logits = _multiply(tokens, Encoding.BF16, [router.terms], exact=True, columns=terms * router.terms.shape[1])
     first, *smaller = paddle.split(logits, terms, axis=1) if terms > 1 else [logits]
     return first + sum(smaller[1:], smaller[0]) if smaller else first
 
 
 def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
     logits, bias = _logits(tokens, router), router.bias.contiguous()
+    logits = logits if router.logit_bias is None else logits + router.logit_bias
     chosen = [empty([len(tokens), config.top_k], dtype) for dtype in (paddle.int64, paddle.float32)]
     kernels().choose(
-        *(address(logits), address(bias), len(tokens), config.num_experts, config.top_k, config.scoring == "sigmoid"),
-        *(config.renormalize, config.num_groups, config.top_groups, config.routed_scaling_factor),
+        *(
+            address(logits),
+            address(bias),
+            *logits.shape,
+            config.num_experts,
+            config.top_k,
+            SCORINGS.index(config.scoring),
+        ),
+        *(config.renormalize, config.num_groups, config.top_groups, config.group_scoring == "best"),
+        config.routed_scaling_factor,
         *(*map(address, chosen), MOST_LANES),
     )
-    return chosen
+    return [*chosen, logits]
 
 
 def _prologue(x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
@@ -97,7 +106,7 @@ def _prologue(x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
 
 def _epilogue(rows: paddle.Tensor, bias: paddle.Tensor | None, x: paddle.Tensor, fusion: Fusion) -> paddle.Tensor:
     residual = None if fusion.residual is None else fusion.residual.contiguous()
-    if x.dtype != paddle.bfloat16 or fusion.float32_out:
+    if x.dtype != paddle.bfloat16 or fusion.float32_out or (residual is not None and residual.dtype != x.dtype):
         return decoder.epilogue(rows, bias, x, fusion)
     out = empty([*x.shape[:-1], rows.shape[1]], x.dtype)
     arguments = address(bias), address(residual), fusion.scale, address(out)
@@ -123,7 +132,7 @@ def _sums(
         *(tokens.data_ptr(), ids.data_ptr(), weights.data_ptr(), len(tokens), ids.shape[-1], count),
         _matrices(kind.encoding, both_widths // 2, hidden, kind.ordered(experts.gate_up)),
         _matrices(kind.encoding, hidden, both_widths // 2, kind.ordered(experts.down)),
-        address(scales),
+        *map(address, (experts.gate_up.get("bias"), experts.down.get("bias"), scales)),
         *(rounded, *loaded.config.activation, total.data_ptr(), threads(), MOST_LANES),
     )
     return total

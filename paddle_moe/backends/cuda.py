@@ -6,10 +6,11 @@ from typing import Any
 
 import paddle
 
-from paddle_moe import extension
-from paddle_moe.config import MoEConfig
+from paddle_moe import copies, extension
+from paddle_moe.config import SCORINGS, MoEConfig
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend, call_kernel
 from paddle_moe.formats import Encoding, Experts, Stack, TensorSpec, WeightFormat
+from paddle_moe.formats.fp8 import BLOCK, num_blocks
 from paddle_moe.reference.decoder import Fusion
 from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
@@ -23,6 +24,13 @@ def pack(stack: Stack, weight_format: WeightFormat, backend: Backend, gated: boo
     """Matrices as `backend` reads them, padded to at least `rows` by `depth`. `gated` ones hold gate and then up."""
     if backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0:
         return stack | {"weight_scale_inv": extension.kernels().with_swizzled_scales(stack["weight_scale_inv"])}
+    if weight_format.encoding == Encoding.FP8_CHANNEL:
+        # The FP8 loops multiply by a scale for each block, so ones for those follow the rows' scales. An epilogue
+        # may read a block of scales past the last row's.
+        count, all_rows, columns = stack["weight"].shape
+        blocks = count * (1 + gated) * num_blocks(all_rows // (1 + gated)) * num_blocks(columns)
+        ones = paddle.full([max(blocks, BLOCK)], 1, "float32", device=stack["weight"].place)
+        return stack | {"weight_scale_inv": copies.join_rows([stack["weight_scale_inv"].reshape([-1]), ones])}
     if not (plain := [stack[name] for name in weight_format.packed]):
         return stack
     if backend is Backend.SM100:
@@ -36,7 +44,8 @@ def unpack(
     stack: Stack, weight_format: WeightFormat, backend: Backend, gated: bool, specs: dict[str, TensorSpec]
 ) -> Stack:
     """The plain stack that has `specs`."""
-    if backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0:
+    is_swizzled = backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0
+    if is_swizzled or weight_format.encoding == Encoding.FP8_CHANNEL:
         shape = specs["weight_scale_inv"].shape
         return stack | {"weight_scale_inv": stack["weight_scale_inv"][: math.prod(shape)].reshape(shape)}
     plain = {name: paddle.empty(*specs[name], device=stack["weight"].place) for name in weight_format.packed}
@@ -47,14 +56,21 @@ def unpack(
     return {name: (stack | plain)[name] for name in specs}
 
 
-def _rule(config: MoEConfig) -> tuple[int, bool, bool, int, int, float]:
-    sigmoid, factor = config.scoring == "sigmoid", float(config.routed_scaling_factor)
-    return config.top_k, sigmoid, config.renormalize, config.num_groups, config.top_groups, factor
+def _rule(config: MoEConfig) -> tuple[Any, ...]:
+    groups = config.num_groups, config.top_groups, config.group_scoring == "best"
+    return (
+        config.top_k,
+        SCORINGS.index(config.scoring),
+        config.renormalize,
+        *groups,
+        float(config.routed_scaling_factor),
+    )
 
 
 def _tensors(loaded: LoadedExperts, *experts: Experts | None) -> list[paddle.Tensor]:
-    """Gate and up's tensors and then down's, for each of `experts` that is given."""
-    return [tensor for given in experts for stack in given or () for tensor in loaded.weight_format.ordered(stack)]
+    """Gate and up's tensors and then down's, for each of `experts` that is given, and then any biases."""
+    weights = [tensor for given in experts for stack in given or () for tensor in loaded.weight_format.ordered(stack)]
+    return weights + [stack["bias"] for stack in loaded.routed if "bias" in stack]
 
 
 def _options(loaded: LoadedExperts, *widths: int) -> tuple[Any, ...]:
@@ -72,7 +88,7 @@ def _options(loaded: LoadedExperts, *widths: int) -> tuple[Any, ...]:
 def route(
     x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, batch_invariant: bool = False
 ) -> list[paddle.Tensor]:
-    return call_kernel("moe_route", x, list(router), *_rule(config), batch_invariant, CUDA_BACKENDS[backend])
+    return call_kernel("moe_route", x, router.tensors, *_rule(config), batch_invariant, CUDA_BACKENDS[backend])
 
 
 invariant_route = functools.partial(route, batch_invariant=True)
@@ -91,7 +107,7 @@ def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fus
         tensors = _tensors(loaded, loaded.routed, loaded.shared), loaded.activation_scales
         fixed = loaded.kernel_arguments["moe_forward"] = tensors, (*_rule(loaded.config), *options)
     fused = fusion.norm_weight, fusion.residual, fusion.live_rows, fusion.chosen, fusion.eps, fusion.scale
-    return call_kernel("moe_forward", x, list(router), *fixed[0], *fused, *fixed[1])
+    return call_kernel("moe_forward", x, router.tensors, *fixed[0], *fused, fusion.float32_out, *fixed[1])
 
 
 def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:

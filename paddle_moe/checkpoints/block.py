@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import paddle
 
+from paddle_moe import places
+from paddle_moe.backends.finite import check_finite
 from paddle_moe.checkpoints.encodings import KNOWN, Encoding
 from paddle_moe.checkpoints.family_rows import STACKED, USUAL_PROJECTIONS, Family
 from paddle_moe.checkpoints.linear import Source, StoredMatrix, read_checked
@@ -55,6 +57,11 @@ class Block:
         self._first_expert = first_expert
         self._shared = [(layer_prefix(prefix) if family.shared_beside else prefix) + name for name in family.shared]
         self.names = {name for start in (prefix, f"{self._shared[0]}.") for name in weights.names_under(start)}
+        if family.id_table and prefix + family.id_table in self.names:
+            raise ValueError(
+                f"{weights.source}: {prefix}{family.id_table} makes this a hash layer, which chooses its experts by "
+                "token id. FusedMoE chooses by score, and loads only the layers that do."
+            )
         self._router = self._first(prefix + name for name in family.router) or prefix + family.router[0]
         self._bias = self._first(prefix + name for name in family.bias)
         self._stacks = [(prefix + pair[0], prefix + pair[1]) for pair in (family.stacked, STACKED) if pair]
@@ -70,7 +77,7 @@ class Block:
             for expert in [*range(config.num_experts), *[None] * bool(config.shared_intermediate_size)]
         }
         self.known = {name for matrices in self.experts.values() for stored in matrices for name in stored.names}
-        self.known.update(filter(None, (self._router, self._bias)))
+        self.known.update(filter(None, (self._router, self._bias)), self._extra_shapes())
 
     def router(self) -> Matrix:
         """Floats, [experts, hidden]."""
@@ -91,10 +98,42 @@ class Block:
             return read_checked(self._weights, name, FLOAT_TYPES, [rows, count])[self._family.position]
         return read_checked(self._weights, name, FLOAT_TYPES, [count], [1, count])
 
+    def router_bias(self) -> paddle.Tensor | None:
+        return self._read_extra(self._family.router_bias)
+
+    def shared_gate(self) -> paddle.Tensor | None:
+        return self._read_extra(self._family.shared_gate)
+
+    def expert_biases(self) -> tuple[paddle.Tensor, paddle.Tensor] | None:
+        """[experts, 2 * width] with gate's first, and [experts, hidden]."""
+        gate_up, down = (self._read_extra(f"{stack}_bias") for stack in STACKED)
+        if gate_up is None or down is None:
+            return None
+        with places.as_default(gate_up.place):
+            halves = gate_up.reshape([len(gate_up), -1, 2]).mT if self._family.interleaved else gate_up
+            return halves.contiguous().reshape(gate_up.shape), down
+
     def matrices(self, expert: int | None, width: range | None = None) -> list[Matrix]:
         """An expert's gate, up and down, cut to a range of the intermediate width."""
         gate, up, down = (stored.read(expert) for stored in self.experts[expert])
         return [gate.cut(0, width), up.cut(0, width), down.cut(1, width)] if width else [gate, up, down]
+
+    def _read_extra(self, name: str) -> paddle.Tensor | None:
+        """None if the config has no such tensor. Paddle's layout has a single row as a column."""
+        name = self.prefix + name
+        if (shape := self._extra_shapes().get(name)) is None:
+            return None
+        tensor = read_checked(self._weights, name, FLOAT_TYPES, shape, *[shape[::-1]] * (shape[0] == 1)).reshape(shape)
+        check_finite(f"{self._weights.where(name)}: {name}", tensor)
+        return tensor
+
+    def _extra_shapes(self) -> dict[str, list[int]]:
+        config, family, count = self._config, self._family, self._config.num_experts
+        shapes = {family.router_bias: [count]} if config.router_bias else {}
+        shapes |= {family.shared_gate: [1, config.hidden_size]} if config.shared_gate else {}
+        for stack, rows in zip(STACKED, (2 * config.intermediate_size, config.hidden_size), strict=True):
+            shapes |= {f"{stack}_bias": [count, rows]} if config.expert_bias else {}
+        return {self.prefix + name: shape for name, shape in shapes.items()}
 
     def _first(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self.names), None)
@@ -135,7 +174,7 @@ class Block:
             return Source(name, self._in_out, half=half) if name else None
         ending = suffix.removeprefix("weight") if suffix.startswith("weight") else f"_{suffix}"
         name = self._first(pair[is_down] + ending for pair in self._stacks)
-        return Source(name, self._stacks_in_out, self._config.num_experts, half) if name else None
+        return Source(name, self._stacks_in_out, self._config.num_experts, half, family.interleaved) if name else None
 
     def _find(self, expert: int | None, projection: int, encodings: Sequence[Encoding]) -> StoredMatrix:
         config, locate = self._config, functools.partial(self._locate, expert, projection)

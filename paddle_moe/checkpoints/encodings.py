@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_moe.checkpoints.matrix import MX_BLOCK, Cell, exponent_values
+from paddle_moe.checkpoints.matrix import Cell, exponent_values
 from paddle_moe.checks import FLOAT_TYPES, FP8
 from paddle_moe.formats import CODE_TYPES, nvfp4
 from paddle_moe.formats.fp8 import BLOCK, code_values, to_fp8
+from paddle_moe.formats.groups import GROUP
 
 KNOWN = (
     f"floats, FP8 (in blocks of {BLOCK} x {BLOCK}, by channel or by tensor), NVFP4, MXFP4, or integers of 4 or 8 bits "
@@ -36,6 +37,7 @@ class Part(NamedTuple):
     Attributes:
         convert: Takes it as [out, in], with FP8 and int8 viewed as uint8, and its stored dtype.
         transposed: Whether it is [in, out] in a checkpoint whose float matrices are not.
+        run: If its rows are stored in runs, along one more axis, how many entries each has.
     """
 
     suffix: str
@@ -43,6 +45,7 @@ class Part(NamedTuple):
     cell: Cell
     convert: Callable[[paddle.Tensor, paddle.dtype], paddle.Tensor] = _as_stored
     transposed: bool = False
+    run: int = 0
 
 
 class Encoding(NamedTuple):
@@ -76,6 +79,8 @@ def _powers_of_two(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
 
 
 def _exponents(scales: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    if dtype == paddle.uint8 and scales.cpu().numpy().max() < 255:
+        return scales
     bits = _powers_of_two(scales, dtype).cpu().numpy().view("uint32")
     return paddle.to_tensor((bits >> 23).astype("uint8"), place=paddle.CPUPlace())
 
@@ -133,9 +138,11 @@ def block_fp8(codes: str, scales: str, is_ue8m0: bool) -> Encoding:
     return Encoding(kind, (Part(codes, code_types, (1, 1)), Part(scales, _OR_EXPONENTS, (BLOCK, BLOCK), convert)))
 
 
-def mxfp4(codes: str, scales: str) -> Encoding:
+def mxfp4(codes: str, scales: str, run: int = 0) -> Encoding:
     code_types = (paddle.uint8, paddle.int8)
-    return Encoding("mxfp4", (Part(codes, code_types, (1, 2)), Part(scales, _OR_EXPONENTS, (1, MX_BLOCK), _exponents)))
+    return Encoding(
+        "mxfp4", (Part(codes, code_types, (1, 2), run=run), Part(scales, _OR_EXPONENTS, (1, GROUP), _exponents))
+    )
 
 
 FLOATS = Encoding("bf16", (Part("weight", FLOAT_TYPES, (1, 1)),))

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, Family
+from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, Family, like
 from paddle_moe.checks import check_choice, check_int
 from paddle_moe.config import MoEConfig
 
@@ -23,6 +23,9 @@ def nested_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def family_of(settings: dict[str, Any], modality: str = "text") -> Family:
     """`modality` chooses among the sets of experts, in a family that has one for each kind of token."""
     family = _row(settings)
+    for (key, value), changes in family.variants.items():
+        if nested_settings(settings)[-1].get(key) == value:
+            family = like(family, **changes)
     check_choice("modality", modality, list(family.modalities) or ["text"])
     return replace(family, **family.modalities.get(modality, {}))
 

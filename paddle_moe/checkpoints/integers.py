@@ -13,6 +13,7 @@ import paddle
 
 from paddle_moe.checkpoints.encodings import SCALE_TYPES, Encoding, Part, Tensors, scale_values
 from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.formats.groups import GROUP
 
 _WORDS = (paddle.int32,)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight output channels
@@ -65,11 +66,28 @@ def _assemble(
     zeros: paddle.Tensor | None = None,
     indices: paddle.Tensor | None = None,
 ) -> Tensors:
-    """Splits groups into equal ones that divide 128, so that ranks can cut the matrix between them."""
-    (rows, depth), size = shape, group or shape[1]
-    groups = np.arange(0, depth, math.gcd(size, depth, BLOCK)) // size
+    """Splits groups into `int4`'s, or else into equal ones that divide 128, so that ranks can cut between them."""
+    (rows, depth), size, is_int4 = shape, group or shape[1], _kind(bits, group) == "int4"
+    groups = np.arange(0, depth, GROUP if is_int4 else math.gcd(size, depth, BLOCK)) // size
     points = np.full(scales.shape, 1 << bits - 1, "uint8") if zeros is None else zeros.numpy()[:rows]
-    return codes[:, : depth * bits // 8], _on_host(scales.contiguous().numpy()[:, groups]), _on_host(points[:, groups])
+    values = scales.contiguous().numpy()
+    values, *of_rows = _in_fp16(values) if is_int4 else [values]
+    return codes[:, : depth * bits // 8], *map(_on_host, (values[:, groups], *of_rows, points[:, groups]))
+
+
+def _in_fp16(scales: np.ndarray) -> list[np.ndarray]:
+    """fp16 scales of groups and float32 ones of rows. Their products are `scales`, if those had 16 bits."""
+    if scales.shape[1] == 1:
+        return [np.ones_like(scales, "float16"), scales]
+    with np.errstate(over="ignore"):
+        is_exact = (scales.astype("float16") == scales).all(axis=1, keepdims=True)
+    exponents = np.frexp(np.abs(scales).max(axis=1, keepdims=True))[1] - 15  # as high as fp16 has room for
+    of_rows = np.ldexp(np.float32(1), np.where(is_exact, 0, exponents.clip(-100)))
+    return [(scales / of_rows).astype("float16"), of_rows]
+
+
+def _kind(bits: int, group: int | None) -> str:
+    return "int4" if bits == 4 and (group or GROUP) % GROUP == 0 else f"int{bits}_group"
 
 
 def _signed(shape: tuple[int, int], codes: paddle.Tensor, scales: paddle.Tensor) -> Tensors:
@@ -77,7 +95,7 @@ def _signed(shape: tuple[int, int], codes: paddle.Tensor, scales: paddle.Tensor)
 
 
 def _encoding(bits: int, group: int | None, *parts: Part) -> Encoding:
-    return Encoding("int4" if bits == 4 else "int8_group", parts, assemble=functools.partial(_assemble, bits, group))
+    return Encoding(_kind(bits, group), parts, assemble=functools.partial(_assemble, bits, group))
 
 
 def _transposed(bits: int, group: int | None, codes: Part, *others: Part) -> Encoding:

@@ -1,7 +1,7 @@
 """One MoE layer of a checkpoint, read an expert at a time."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import paddle
 
@@ -54,24 +54,35 @@ class StoredLayer:
     @property
     def kinds(self) -> set[str]:
         """Of the experts' matrices."""
-        return {stored.kind for matrices in self.block.experts.values() for stored in matrices}
+        return self.kinds_of(self.block.experts)
+
+    def kinds_of(self, experts: Iterable[int | None]) -> set[str]:
+        return {stored.kind for expert in experts for stored in self.block.experts[expert]}
 
     @property
     def weight_format(self) -> str:
-        """The format that keeps the stored weights as they are, and suits the device."""
-        first, *others = sorted(self.kinds)
-        if others:
-            raise ValueError(
-                f"{self._name} has experts in {first} and in {' and '.join(others)}, but a layer has one format. "
-                'Pass weight_format: "bf16" loses least.'
-            )
-        if first not in FORMATS:
-            raise ValueError(
-                f"{self._name} has experts in {first}, which no layer holds as they are. "
-                'Pass weight_format: "bf16" loses least.'
-            )
+        """The format that keeps the routed experts' weights as they are, and suits the device."""
+        name = self._format_of(range(self.config.num_experts), "routed experts", "weight_format")
         if self._is_calibrated() and extension.capability(paddle.empty([1], "uint8", device=self._device)) == 100:
             return "nvfp4_w4a4"
+        return name
+
+    @property
+    def shared_format(self) -> str | None:
+        """The shared expert's, if it is stored in another kind than the routed ones."""
+        if None not in self.block.experts or len(self.kinds) == 1:
+            return None
+        return self._format_of([None], "a shared expert", "shared_format")
+
+    def _format_of(self, experts: Iterable[int | None], what: str, argument: str) -> str:
+        first, *others = sorted(self.kinds_of(experts))
+        if others or first not in FORMATS:
+            cause = (
+                f" and in {' and '.join(others)}, but one format holds them all"
+                if others
+                else ", which no layer holds as they are"
+            )
+            raise ValueError(f'{self._name} has {what} in {first}{cause}. Pass {argument}: "bf16" loses least.')
         return first
 
     def router(self) -> paddle.Tensor:
@@ -81,14 +92,26 @@ class StoredLayer:
         # Not checked: a bias of -infinity keeps an expert from being chosen.
         return places.moved(self.block.bias(), self._device) if self._uses_bias else None
 
+    def router_bias(self) -> paddle.Tensor | None:
+        return self._moved(self.block.router_bias())
+
+    def shared_gate(self) -> paddle.Tensor | None:
+        return self._moved(self.block.shared_gate())
+
+    def expert_biases(self) -> tuple[paddle.Tensor, paddle.Tensor] | None:
+        """Of all the routed experts: [experts, 2 * width] with gate's first, and [experts, hidden]."""
+        biases = self.block.expert_biases()
+        return biases and (places.moved(biases[0], self._device), places.moved(biases[1], self._device))
+
     def activation_scales(self) -> paddle.Tensor:
-        """amax / 2688 of each expert's input and SwiGLU output, as [experts, 2]. The shared expert counts as one."""
+        """amax / 2688 of each expert's input and SwiGLU output, as [experts, 2]. A shared one in NVFP4 counts too."""
         if not self._is_calibrated():
             raise ValueError(f'{self._name} has no activation scales, which "nvfp4_w4a4" needs. "nvfp4" needs none.')
         rows = []
         for expert, matrices in self.block.experts.items():
-            gate, up, down = (stored.input_scale(expert) for stored in matrices)
-            rows.append([max(gate, up), down])
+            if all(stored.is_calibrated for stored in matrices):
+                gate, up, down = (stored.input_scale(expert) for stored in matrices)
+                rows.append([max(gate, up), down])
         return paddle.to_tensor(rows, "float32", self._device)
 
     def routed(self, weight_format: WeightFormat, experts: range | None = None, width: range | None = None) -> Experts:
@@ -113,8 +136,13 @@ class StoredLayer:
         """An expert's float32 gate-up and down matrices."""
         return _decoded(*self.matrices(index))
 
+    def _moved(self, tensor: paddle.Tensor | None) -> paddle.Tensor | None:
+        return None if tensor is None else places.moved(tensor, self._device)
+
     def _is_calibrated(self) -> bool:
-        return all(stored.is_calibrated for matrices in self.block.experts.values() for stored in matrices)
+        """A shared expert in another kind has no use for scales."""
+        experts = [each for each in self.block.experts if each is not None or self.kinds_of([None]) == {"nvfp4"}]
+        return all(stored.is_calibrated for expert in experts for stored in self.block.experts[expert])
 
     def _collect(self, weight_format: WeightFormat, experts: Sequence[int | None], width: range) -> Experts:
         specs = Experts.specs(weight_format, len(experts), self.config.hidden_size, len(width))

@@ -50,6 +50,7 @@ class Source(NamedTuple):
     in_out: bool
     count_stacked: int | None = None  # if it holds this part of so many matrices
     half: int | None = None  # which half of its rows, if it joins gate and up
+    interleaved: bool = False  # whether the halves are every other row
 
 
 class StoredMatrix:
@@ -120,6 +121,8 @@ class StoredMatrix:
     def _shapes(self, part: Part) -> list[list[int]]:
         source, entries = self._sources[part.suffix], self._grid(part)
         shapes = [entries[::-1] if source.in_out != part.transposed else entries]
+        if part.run:
+            shapes = [[entries[0], entries[1] // part.run, part.run]]
         if None in part.cell:  # Tools leave out the axes that one entry spans, or some of them.
             shapes += [[size for size, step in zip(entries, part.cell, strict=True) if step], [max(entries)]]
         return [[source.count_stacked, *shape] for shape in shapes] if source.count_stacked else shapes
@@ -145,11 +148,15 @@ class StoredMatrix:
         stored = self._read_checked(part)
         tensor = stored.view("uint8") if stored.dtype in (FP8, paddle.int8) else stored  # Paddle has more ops for it.
         tensor = tensor[index] if source.count_stacked else tensor
-        if None in part.cell:
+        if None in part.cell or part.run:
             tensor = tensor.reshape(self._grid(part))
         elif source.in_out != part.transposed:
             tensor = tensor.T
-        if source.half is not None and step:
+        if source.half is not None and step and source.interleaved:
+            if step > 1:
+                raise ValueError(f"{self._where(part)} spans rows, but gate's and up's take turns")
+            tensor = tensor[source.half :: 2]
+        elif source.half is not None and step:
             tensor = tensor[source.half * rows // step : (source.half + 1) * rows // step]
         try:
             return part.convert(tensor, stored.dtype)

@@ -8,17 +8,16 @@ import paddle
 
 from paddle_moe import places
 from paddle_moe.backends.finite import check_finite, largest_magnitude
-from paddle_moe.formats import fp8, nvfp4
+from paddle_moe.formats import fp8, int4, mxfp4, nvfp4
 from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.formats.groups import GROUP, NIBBLES
 from paddle_moe.tensors import look_up
 
 # The rows and columns of weights that one entry of a tensor covers. None stands for all of them.
 Cell = tuple[int | None, int | None]
 
-MX_BLOCK = 32
 _GROUP = -1  # in a cell: as many columns as the tensor's shape implies
 _EXPONENT_VALUES = [2.0 ** (exponent - 127) for exponent in range(255)] + [math.nan]
-_NIBBLES = [[byte % 16, byte // 16] for byte in range(256)]
 
 
 class Kind(NamedTuple):
@@ -33,11 +32,6 @@ def exponent_values(exponents: paddle.Tensor) -> paddle.Tensor:
     """uint8 E8M0 codes as float32."""
     with places.as_default(exponents.place):
         return look_up(_EXPONENT_VALUES, exponents)
-
-
-def _mxfp4(codes: paddle.Tensor, exponents: paddle.Tensor) -> paddle.Tensor:
-    scales = exponent_values(exponents).repeat_interleave(MX_BLOCK // nvfp4.BLOCK, 1)
-    return nvfp4.dequantize_rows(codes, scales[:, : 2 * codes.shape[1] // nvfp4.BLOCK])
 
 
 def _grouped(codes: paddle.Tensor, scales: paddle.Tensor, zeros: paddle.Tensor) -> paddle.Tensor:
@@ -59,10 +53,14 @@ KINDS = {
     "int8": Kind(((1, 1), (1, None)), lambda codes, scales: codes.astype("float32") * scales),
     "fp8_channel": Kind(((1, 1), (1, None)), lambda codes, scales: fp8.code_values(codes) * scales, 0),
     # Four-bit codes have the even element in a byte's low half. MXFP4's scales are E8M0 codes.
-    "mxfp4": Kind(((1, 2), (1, MX_BLOCK)), _mxfp4),
-    # Unsigned codes, scales and uint8 zero points, in groups whose size divides 128.
+    "mxfp4": Kind(((1, 2), (1, GROUP)), mxfp4.dequantize_rows),
     "int4": Kind(
-        ((1, 2), (1, _GROUP), (1, _GROUP)), lambda codes, *others: _grouped(look_up(_NIBBLES, codes), *others)
+        ((1, 2), (1, GROUP), (1, None), (1, GROUP)),
+        lambda codes, scales, of_rows, zeros: int4.scaled_levels(codes, scales, zeros) * of_rows,
+    ),
+    # Unsigned codes, scales and uint8 zero points, in groups whose size divides 128.
+    "int4_group": Kind(
+        ((1, 2), (1, _GROUP), (1, _GROUP)), lambda codes, *others: _grouped(look_up(NIBBLES, codes), *others)
     ),
     "int8_group": Kind(((1, 1), (1, _GROUP), (1, _GROUP)), _grouped),
 }
@@ -74,7 +72,7 @@ def grid(shape: tuple[int, int], cell: Cell) -> list[int]:
 
 
 class Matrix(NamedTuple):
-    """[out, in]. Each tensor has two axes: the codes come first, and scales are float32 unless they are codes too.
+    """[out, in]. Each tensor has two axes: the codes come first, and scales are float32 unless a format says otherwise.
 
     Attributes:
         name: Its file and name, for an error message.

@@ -11,6 +11,7 @@ from paddle_moe.checkpoints.encodings import KNOWN, Encoding
 from paddle_moe.checkpoints.families import nested_settings
 from paddle_moe.checks import FP8, check_int
 from paddle_moe.formats.fp8 import BLOCK
+from paddle_moe.formats.groups import GROUP
 
 Settings = dict[str, Any]
 
@@ -95,6 +96,7 @@ _METHODS: dict[str, Callable[[Settings], list[Encoding]]] = {
     "compressed-tensors": _compressed_tensors,
     "awq": _awq,
     "gptq": _gptq,
+    "mxfp4": lambda config: [encodings.mxfp4("blocks", "scales", GROUP // 2)],
 }
 
 

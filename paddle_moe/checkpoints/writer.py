@@ -52,6 +52,8 @@ class Quantizer:
         self.layers = {index: StoredLayer(files, prefix) for index, prefix in blocks.items()}
         if any(layer.kinds != {"bf16"} for layer in self.layers.values()):
             raise already
+        if any(layer.config.expert_bias for layer in self.layers.values()):
+            raise ValueError(f"{files.source} has experts with biases, which quantize does not write")
         if any(layer.block.has_paddle_layout for layer in self.layers.values()):
             raise ValueError(
                 f"{files.source} has Paddle's layout: give the model's Hugging Face checkpoint, or load this one "
@@ -135,6 +137,8 @@ class Quantizer:
             tensors[self._prefix(index) + self._family.router[0]] = block.router().load(paddle.CPUPlace()).tensors[0]
             if block.has_bias or uses_bias(self._files.settings):
                 tensors[self._prefix(index) + self._family.bias[0]] = block.bias()
+            if (gate := block.shared_gate()) is not None:
+                tensors[self._prefix(index) + self._family.shared_gate] = gate
         return tensors
 
     def _experts(self, index: int, on_expert: Callable[[], object]) -> tuple[Tensors, float]:

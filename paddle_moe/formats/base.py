@@ -31,6 +31,10 @@ class Encoding(IntEnum):
     BF16 = 2
     INT8 = 3
     NVFP4 = 4
+    MXFP4 = 5
+    INT4 = 6
+    FP8_CHANNEL = 7
+    BF12 = 8
 
 
 class WeightFormat(ABC):

@@ -14,7 +14,8 @@ _PREFIXES = "up_gate_proj_", "down_proj_"
 class Experts(NamedTuple):
     """Tensors, or their specs, with the experts on the first axis.
 
-    Gate and up are two matrices that share no scale. In each tensor, gate has the first half of axis 1.
+    Gate and up are two matrices that share no scale. In each tensor, gate has the first half of axis 1. Beside the
+    format's tensors, both stacks may have a bf16 "bias" for each row.
     """
 
     gate_up: dict[str, Any]
@@ -32,9 +33,10 @@ class Experts(NamedTuple):
         return list(cls.specs(weight_format, 0, 0, 0).named())
 
     @classmethod
-    def specs(cls, weight_format: WeightFormat, count: int, hidden: int, width: int) -> "Experts":
+    def specs(cls, weight_format: WeightFormat, count: int, hidden: int, width: int, biased: bool = False) -> "Experts":
         def stacked(halves: int, rows: int, depth: int) -> dict[str, TensorSpec]:
-            specs = weight_format.specs(rows, depth).items()
+            bias = {"bias": TensorSpec([rows], paddle.bfloat16)} if biased else {}
+            specs = (weight_format.specs(rows, depth) | bias).items()
             return {name: TensorSpec([count, halves * shape[0], *shape[1:]], dtype) for name, (shape, dtype) in specs}
 
         return cls(stacked(2, width, hidden), stacked(1, hidden, width))
@@ -45,6 +47,13 @@ class Experts(NamedTuple):
         count, hidden, width = down.shape
         halves = weight_format.quantize(gate_up.detach().reshape([2 * count, width, hidden]))
         return cls(_regrouped(halves, count), weight_format.quantize(down))
+
+    def with_biases(self, gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> "Experts":
+        """These are some channels of experts whose whole float biases are given. Only the first part adds down's."""
+        halves = gate_up.detach().reshape([len(gate_up), 2, -1])[:, :, width.start : width.stop].contiguous()
+        biases = halves.reshape([len(gate_up), -1]), paddle.zeros_like(down) if width.start else down.detach()
+        pairs = zip(self, biases, strict=True)
+        return Experts(*(stack | {"bias": bias.astype("bfloat16").clone()} for stack, bias in pairs))
 
     def named(self, prefix: str = "") -> dict[str, Any]:
         """As in a state dict."""
@@ -65,7 +74,7 @@ class Experts(NamedTuple):
         return weight_format.dequantize(_regrouped(gate_up, 2)).flatten(0, 1), weight_format.dequantize(down)[0]
 
     def cut(self, weight_format: WeightFormat, width: range) -> "Experts":
-        """A copy of some channels of every expert."""
+        """A copy of some channels of every expert. It comes before `with_biases`."""
         count = len(self.down["weight"])
         halves = weight_format.cut(_regrouped(self.gate_up, 2 * count), 0, width)
         return Experts(_regrouped(halves, count), weight_format.cut(self.down, 1, width))

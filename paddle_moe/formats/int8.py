@@ -3,10 +3,10 @@
 import paddle
 
 from paddle_moe.formats.base import Encoding, Stack, TensorSpec, WeightFormat
+from paddle_moe.formats.groups import round_to_whole
 
 INT8_MAX = 127.0
 _LEAST_AMAX = 1e-30
-_WHOLE = 1.5 * 2**23  # Float32 rounds a sum with this to a whole number, ties to even.
 
 
 class Int8(WeightFormat):
@@ -19,7 +19,7 @@ class Int8(WeightFormat):
     def _quantize(self, matrix: paddle.Tensor) -> list[paddle.Tensor]:
         amax = matrix.abs().max(axis=1, keepdim=True).clip(min=_LEAST_AMAX)
         scales = amax / paddle.full_like(amax, INT8_MAX)
-        return [((matrix / scales + _WHOLE) - _WHOLE).astype("int8"), scales]
+        return [round_to_whole(matrix / scales).astype("int8"), scales]
 
     def dequantize(self, stack: Stack) -> paddle.Tensor:
         return stack["weight"].astype("float32") * stack["weight_scale"].unsqueeze(2)

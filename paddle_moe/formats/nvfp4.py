@@ -7,6 +7,7 @@ import paddle
 
 from paddle_moe.formats.base import Encoding, Stack, TensorSpec, WeightFormat
 from paddle_moe.formats.fp8 import FP8_MAX, code_values, to_fp8
+from paddle_moe.formats.groups import join_nibbles, sign_bits
 from paddle_moe.tensors import look_up
 
 BLOCK = 16
@@ -26,7 +27,7 @@ def _blocks(rows: paddle.Tensor) -> paddle.Tensor:
     return rows.astype("float32").reshape([0, rows.shape[1] // BLOCK, BLOCK])
 
 
-def _round_magnitudes(magnitudes: paddle.Tensor) -> paddle.Tensor:
+def round_magnitudes(magnitudes: paddle.Tensor) -> paddle.Tensor:
     """To the nearest e2m1 value, ties to even: float32 rounds a sum with 2^23 steps to whole steps."""
     magnitudes = magnitudes.clip(max=FP4_MAX)
     steps = (magnitudes * 0.5).floor().clip(0.5, 2.0) * 2.0**23
@@ -39,20 +40,20 @@ def _amax_scales(magnitudes: paddle.Tensor, global_scale: paddle.Tensor) -> padd
 
 
 def _levels(magnitudes: paddle.Tensor, scales: paddle.Tensor, global_scale: paddle.Tensor) -> paddle.Tensor:
-    return _round_magnitudes(magnitudes * paddle.where(scales > 0, global_scale / scales, paddle.zeros_like(scales)))
+    return round_magnitudes(magnitudes * paddle.where(scales > 0, global_scale / scales, paddle.zeros_like(scales)))
 
 
-def _codes(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
-    negative = (blocks + blocks.reciprocal() < 0).astype("float32")  # -0 too
-    codes = (paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels * 0.5 + 4) + 8 * negative).flatten(1)
-    return (codes[:, 0::2] + 16 * codes[:, 1::2]).astype("uint8")
+def codes_of(levels: paddle.Tensor, blocks: paddle.Tensor) -> paddle.Tensor:
+    """uint8 [rows, width / 2] for e2m1 magnitudes, with the signs of `blocks`."""
+    magnitudes = paddle.minimum(paddle.minimum(2 * levels, levels + 2), levels * 0.5 + 4)
+    return join_nibbles((magnitudes + 8 * sign_bits(blocks)).flatten(1))
 
 
 def quantize_rows(rows: paddle.Tensor, global_scale: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """uint8 codes [rows, width / 2] and e4m3 scales [rows, width / 16]. `global_scale` is [1] or [rows]."""
     blocks, global_scale = _blocks(rows), global_scale.reshape([-1, 1, 1])
     scales = _amax_scales(blocks.abs(), global_scale).astype("float32")
-    return _codes(_levels(blocks.abs(), scales, global_scale), blocks), to_fp8(scales.squeeze(2))
+    return codes_of(_levels(blocks.abs(), scales, global_scale), blocks), to_fp8(scales.squeeze(2))
 
 
 def dequantize_rows(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
@@ -114,7 +115,7 @@ class Nvfp4(WeightFormat):
         rows = max(1, _SEARCH_SLAB // matrix.shape[1])
         slabs = (magnitudes[start : start + rows] for start in range(0, matrix.shape[0], rows))
         scales = paddle.concat([_search_scales(slab, limit / amax) for slab in slabs])
-        return [_codes(_levels(magnitudes, code_values(scales), limit / amax), blocks), scales, amax / limit]
+        return [codes_of(_levels(magnitudes, code_values(scales), limit / amax), blocks), scales, amax / limit]
 
     def dequantize(self, stack: Stack) -> paddle.Tensor:
         values = dequantize_rows(stack["weight"].flatten(0, 1), code_values(stack["weight_scale"].flatten(0, 1)))

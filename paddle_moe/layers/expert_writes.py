@@ -6,10 +6,9 @@ from typing import NamedTuple
 import paddle
 
 from paddle_moe import copies, places
-from paddle_moe.backends import calls
 from paddle_moe.backends.finite import check_finite
 from paddle_moe.dispatch import Backend
-from paddle_moe.formats import FORMATS, Experts
+from paddle_moe.formats import Experts
 from paddle_moe.layers.moe_weights import MoeWeights
 from paddle_moe.router import split_terms
 
@@ -39,13 +38,12 @@ def write_selection_bias(layer: MoeWeights, name: str, bias: paddle.Tensor) -> N
 
 def write_experts(layer: MoeWeights, is_shared: bool, gate_up: list[Matrices], down: list[Matrices]) -> None:
     """Matrices count from the whole layer's first expert, and have its whole width. A rank takes its part."""
-    shard, kind, backend, config = layer.shard, FORMATS[layer.weight_format], Backend(layer.backend), layer.config
-    if (specs := shard.specs(kind)[is_shared]) is None:
+    shard, kind, config = layer.shard, layer._formats[is_shared], layer.config
+    if (plain := layer._unpack_experts(is_shared)) is None:
         return
     experts, width = (range(1), shard.shared_width) if is_shared else (shard.experts, shard.width)
     whole = config.shared_intermediate_size if is_shared else config.intermediate_size
     buffers = Experts.among(layer._buffers, "shared_" if is_shared else "")
-    plain = calls.unpack(buffers, specs, kind, backend)
     for axis, given, stack in (0, gate_up, plain.gate_up), (1, down, plain.down):
         each, shape = (1, [config.hidden_size, whole]) if axis else (2, [whole, config.hidden_size])
         own = range(each * experts.start, each * experts.stop)
@@ -54,7 +52,7 @@ def write_experts(layer: MoeWeights, is_shared: bool, gate_up: list[Matrices], d
             codes = kind.quantize(floats)
             for key, tensor in (codes if len(width) == whole else kind.cut(codes, axis, width)).items():
                 copies.write_rows(stack[key].reshape([len(own), *tensor.shape[1:]]), first - own.start, tensor)
-    packed = calls.pack(plain, shard.shared_config if is_shared else shard.routed_config, kind, backend)
+    packed = layer._pack_experts(plain, is_shared, Backend(layer.backend))
     for buffer, tensor in zip(buffers.named().values(), map(packed.named().get, buffers.named()), strict=True):
         copies.write_rows(buffer, 0, tensor)
 

@@ -13,7 +13,7 @@ from paddle_moe.backends import calls
 from paddle_moe.checks import INDEX_TYPES, MAX_PAIRS, MAX_TOP_K, check_choice, check_int, check_tensor
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import untraced, without_backward
-from paddle_moe.formats import format_named
+from paddle_moe.formats import FORMATS, Formats
 from paddle_moe.layers import moe_sources
 from paddle_moe.layers.fusion import fused_call, fusion_of
 from paddle_moe.layers.moe_weights import MoeWeights
@@ -21,6 +21,7 @@ from paddle_moe.layers.rms_norm import RMSNorm
 from paddle_moe.layers.state import State
 from paddle_moe.layers.watch import Watch
 from paddle_moe.parallel import deepep, modes
+from paddle_moe.parallel import local as on_rank
 from paddle_moe.parallel.collectives import collective
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.parallel.shard import Shard
@@ -44,6 +45,7 @@ class FusedMoE(MoeWeights):
     Attributes:
         config: The layer's `MoEConfig`.
         weight_format: The name of the arithmetic, which is the same on every backend.
+        shared_format: That of the shared expert: by default the same. In another, it takes launches of its own.
         backend: What runs it on its present device: "sm90", "sm100", "portable", "cpu" or "reference".
         shard: The part that this process holds.
     """
@@ -58,10 +60,20 @@ class FusedMoE(MoeWeights):
         group: Group | None = None,
         parallel: str | None = None,
         batch_invariant: bool = False,
+        shared_format: str | None = None,
         _state: State | None = None,
         _shard: Shard | None = None,
+        _in_place: bool = False,
     ) -> None:
-        super().__init__(_shard or Shard.of(config, group, parallel), weight_format, backend, batch_invariant, _state)
+        super().__init__(
+            _shard or Shard.of(config, group, parallel),
+            weight_format,
+            shared_format,
+            backend,
+            batch_invariant,
+            _state,
+            _in_place,
+        )
         self._slots = config.top_k + -(-config.shared_intermediate_size // config.intermediate_size)
 
     @classmethod
@@ -82,6 +94,11 @@ class FusedMoE(MoeWeights):
         group: Group | None = None,
         parallel: str | None = None,
         batch_invariant: bool = False,
+        shared_format: str | None = None,
+        router_bias: paddle.Tensor | None = None,
+        gate_up_bias: paddle.Tensor | None = None,
+        down_bias: paddle.Tensor | None = None,
+        shared_gate: paddle.Tensor | None = None,
     ) -> "FusedMoE":
         """Quantise float weights. Matrices are [out, in], and gate rows come before up rows.
 
@@ -94,11 +111,30 @@ class FusedMoE(MoeWeights):
             shared_down: [hidden, shared_intermediate].
             activation_scales: For "nvfp4_w4a4" only: amax / 2688 of the tokens and of the SwiGLU's output, as [2] or
                 as [experts, 2], of which the largest are kept.
+            router_bias: [experts], added to the logits, if the config has `router_bias`.
+            gate_up_bias: [experts, 2 * intermediate], if the config has `expert_bias`.
+            down_bias: [experts, hidden], likewise.
+            shared_gate: [1, hidden], if the config has `shared_gate`.
         """
-        shard, kind = Shard.of(config, group, parallel), format_named(weight_format)
+        shard, formats = Shard.of(config, group, parallel), Formats.named(weight_format, shared_format)
         matrices = {"gate_up": gate_up, "down": down, "shared_gate_up": shared_gate_up, "shared_down": shared_down}
-        state = moe_sources.from_floats(shard, kind, matrices, router, selection_bias, activation_scales)
-        return cls(config, weight_format, backend, batch_invariant=batch_invariant, _state=state, _shard=shard)
+        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        routing = {
+            "router": router,
+            "selection_bias": selection_bias,
+            "router_bias": router_bias,
+            "shared_gate": shared_gate,
+        }
+        state = moe_sources.from_floats(shard, formats, matrices, biases, routing, activation_scales)
+        return cls(
+            config,
+            weight_format,
+            backend,
+            batch_invariant=batch_invariant,
+            shared_format=shared_format,
+            _state=state,
+            _shard=shard,
+        )
 
     @classmethod
     def from_quantized(
@@ -128,7 +164,7 @@ class FusedMoE(MoeWeights):
         """
         routed = gate_up, gate_up_scale, down, down_scale
         state, own = moe_sources.from_engine(Shard.of(config), routed, shared, router, selection_bias)
-        layer = cls(config, "fp8", backend, batch_invariant=batch_invariant, _state=state)
+        layer = cls(config, "fp8", backend, batch_invariant=batch_invariant, _state=state, _in_place=True)
         layer._watches += [Watch(name, tensor, None) for name, tensor in own.items()]
         return layer
 
@@ -144,6 +180,8 @@ class FusedMoE(MoeWeights):
         group: Group | None = None,
         parallel: str | None = None,
         batch_invariant: bool = False,
+        shared_format: str | None = None,
+        modality: str = "text",
     ) -> "FusedMoE":
         """Load one MoE layer of a checkpoint onto the default device, reading only that layer's tensors.
 
@@ -151,28 +189,40 @@ class FusedMoE(MoeWeights):
             source: A folder, or a model id on the Hugging Face hub.
             layer: The index of the decoder layer.
             weight_format: By default the checkpoint's own, so that nothing loses precision unasked.
+            shared_format: By default `weight_format` if that is given, and else the shared expert's own.
+            modality: "vision" for the experts that ERNIE-4.5-VL has for image tokens.
         """
-        if weight_format is not None:
-            format_named(weight_format)  # before any download
-        stored = checkpoints.open_layer(source, layer)
+        for name, given in {"weight_format": weight_format, "shared_format": shared_format}.items():
+            check_choice(name, given, [*FORMATS, None])  # before any download
+        stored = checkpoints.open_layer(source, layer, modality)
         shard = Shard.of(stored.config, group, parallel)
         return cls._from_stored(
-            stored, weight_format or stored.weight_format, backend, shard, batch_invariant=batch_invariant
+            stored, weight_format, backend, shard, batch_invariant=batch_invariant, shared_format=shared_format
         )
 
     @classmethod
     def _from_stored(
         cls,
         stored: checkpoints.StoredLayer,
-        weight_format: str,
+        weight_format: str | None,
         backend: str,
         shard: Shard | None = None,
         *,
         batch_invariant: bool = False,
+        shared_format: str | None = None,
     ) -> "FusedMoE":
         shard = shard or Shard.of(stored.config)
-        state = moe_sources.from_checkpoint(shard, format_named(weight_format), stored)
-        return cls(stored.config, weight_format, backend, batch_invariant=batch_invariant, _state=state, _shard=shard)
+        routed, shared = weight_format or stored.weight_format, shared_format or weight_format or stored.shared_format
+        state = moe_sources.from_checkpoint(shard, Formats.named(routed, shared), stored)
+        return cls(
+            stored.config,
+            routed,
+            backend,
+            batch_invariant=batch_invariant,
+            shared_format=shared,
+            _state=state,
+            _shard=shard,
+        )
 
     def forward(
         self,
@@ -234,10 +284,11 @@ class FusedMoE(MoeWeights):
         return _deepep(deepep.low_latency, self, recv_x, recv_count, expected_rows)
 
     def extra_repr(self) -> str:
-        return f"{self.config}, weight_format={self.weight_format!r}, backend={self.backend!r}"
+        shared = f", shared_format={self.shared_format!r}" if self.shared_format != self.weight_format else ""
+        return f"{self.config}, weight_format={self.weight_format!r}{shared}, backend={self.backend!r}"
 
     def _settings(self) -> dict[str, Any]:
-        return modes.settings(self._operands())
+        return modes.settings(self._operands()) | {"shared_format": self.shared_format}
 
 
 @untraced
@@ -268,6 +319,8 @@ def _forward(
 def _run(x: paddle.Tensor, fusion: Fusion, local: LocalWeights, capacity: Any) -> paddle.Tensor:
     if local.shard.parallel or capacity is not None:
         return fused_call(functools.partial(without_backward, modes.forward), x, fusion, local.router, local, capacity)
+    if local.shared_alone:
+        return fused_call(on_rank.forward, x, fusion, local)
     return fused_call(calls.forward, x, fusion, local.router, local.experts)
 
 

@@ -17,7 +17,7 @@ from paddle_moe.backends import backend_for
 from paddle_moe.backends.finite import check_finite
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_tensor
 from paddle_moe.dispatch import CUDA_BACKENDS, Backend
-from paddle_moe.formats import FORMATS, TensorSpec, format_named
+from paddle_moe.formats import FORMATS, TensorSpec, WeightFormat, format_named
 from paddle_moe.layers import rank_state
 from paddle_moe.layers.state import ParentLoad, State, as_stored, overwrite
 from paddle_moe.layers.watch import Watch, counting_writes
@@ -65,7 +65,11 @@ class QuantizedLayer(paddle.nn.Layer):
         for name, tensor in state.items():
             if tensor.dtype in FLOAT_TYPES:
                 check_finite(name, tensor)
-            FORMATS[self.weight_format].check_values(name, tensor)
+            self._format_of(name).check_values(name, tensor)
+
+    def _format_of(self, name: str) -> WeightFormat:
+        """Of a tensor of the state dict."""
+        return FORMATS[self.weight_format]
 
     def _fill(self, state: State | None) -> None:
         """Make the first buffers, from `state` where it is, or of zeros on the default device."""

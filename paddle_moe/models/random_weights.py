@@ -10,7 +10,7 @@ import paddle
 
 from paddle_moe import copies, places
 from paddle_moe.checkpoints import CheckpointFiles
-from paddle_moe.formats import FORMATS
+from paddle_moe.formats import FORMATS, Formats
 from paddle_moe.layers import moe_sources
 from paddle_moe.layers.fused_moe import FusedMoE
 from paddle_moe.layers.linear import Linear
@@ -74,7 +74,8 @@ class RandomWeights:
         matrices = dict(
             zip(("gate_up", "down", "shared_gate_up", "shared_down"), [*self._experts, *shared], strict=True)
         )
-        state = moe_sources.from_floats(shard, FORMATS[self._weight_format], matrices, router, None, scales)
+        biases, routing = dict.fromkeys(["gate_up_bias", "down_bias"]), {"router": router, "selection_bias": None}
+        state = moe_sources.from_floats(shard, Formats.named(self._weight_format), matrices, biases, routing, scales)
         return FusedMoE(config, self._weight_format, _state=state, _shard=shard)
 
     def finish_layer(self, index: int) -> None:

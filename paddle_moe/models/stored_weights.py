@@ -80,7 +80,7 @@ class StoredWeights:
         stored = StoredLayer(self._files, self._blocks[index])
         self._taken.update(stored.block.names)
         shard = Shard.of(stored.config, self._split.group, self._split.parallel)
-        return FusedMoE._from_stored(stored, self._weight_format or stored.weight_format, "auto", shard)
+        return FusedMoE._from_stored(stored, self._weight_format, "auto", shard)
 
     def finish_layer(self, index: int) -> None:
         names = [*self._files.names_under(self.parts.prefix(index)), *self._files.names_under("lm_head.bias")]

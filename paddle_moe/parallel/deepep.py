@@ -16,6 +16,7 @@ from paddle_moe.checks import (
     check_int,
     check_tensor,
 )
+from paddle_moe.formats import Encoding
 from paddle_moe.formats.fp8 import BLOCK, Fp8
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.reference.moe import LoadedExperts
@@ -74,6 +75,8 @@ def _check_quantized(
     check_int("hidden_size", hidden, BLOCK, multiple_of=BLOCK)
     *axes, _ = check_tensor("recv_x's codes", codes, (FP8,), [*leading, hidden], anchor)
     check_tensor("recv_x's scales", scales, SCALE_TYPES, beside=codes)
+    if local.weight_format.encoding == Encoding.FP8_CHANNEL or local.shard.config.expert_bias:
+        check_tensor('recv_x\'s scales for "fp8_channel" or experts with biases', scales, (paddle.float32,))
     columns = hidden // BLOCK if scales.dtype == paddle.float32 else -(-hidden // (4 * BLOCK))
     check_tensor("recv_x's scales", scales, SCALE_TYPES, [*axes, columns])
     return axes

@@ -11,6 +11,7 @@ from paddle_moe import dispatch, places
 from paddle_moe.backends import calls
 from paddle_moe.checks import MAX_PAIRS, check_int
 from paddle_moe.parallel import collectives
+from paddle_moe.parallel import local as on_rank
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.reference.decoder import Fusion, rms_norm
 from paddle_moe.reference.messages import Payload, add_replies, message_layout, pack_messages
@@ -31,7 +32,7 @@ def forward(
         if local.shard.parallel == "expert":
             y = _across_experts(x, ids, weights, local, capacity, with_shared=True)
         else:
-            y = _sum_of_slices(x, local, calls.forward, router)
+            y = _sum_of_slices(x, local, lambda _: on_rank.forward(x, local))
         if (fusion.residual is None and fusion.scale == 1) or not y.size:
             return y
         return dispatch.call_reference(fusion.finish, y.astype("float32"), y.dtype)
@@ -44,7 +45,7 @@ def experts(
     with places.as_default(x.place):
         if local.shard.parallel == "expert":
             return _across_experts(x, ids, weights, local, capacity, with_shared=False)
-        return _sum_of_slices(x, local, calls.experts, ids, weights)
+        return _sum_of_slices(x, local, lambda loaded: calls.experts(x, ids, weights, loaded))
 
 
 def settings(local: LocalWeights) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def settings(local: LocalWeights) -> dict[str, Any]:
         "backend": local.backend.value,
         "batch_invariant": local.batch_invariant,
         "The router's checksum": router
-        and [zlib.crc32(part.numpy().tobytes()) for part in (router.terms, router.bias)],
+        and [zlib.crc32(part.numpy().tobytes()) for part in (router.terms, *router.tensors[2:])],
     }
 
 
@@ -68,10 +69,8 @@ def _check_call(x: paddle.Tensor, local: LocalWeights, capacity: int | None) -> 
         raise ValueError("A parallel layer cannot be traced into a static graph: use to_static(full_graph=False).")
 
 
-def _sum_of_slices(
-    x: paddle.Tensor, local: LocalWeights, call: Callable[..., paddle.Tensor], *args: Any
-) -> paddle.Tensor:
-    partial = call(x, *args, local.experts) if local.experts else paddle.zeros_like(x)
+def _sum_of_slices(x: paddle.Tensor, local: LocalWeights, call: Callable[..., paddle.Tensor]) -> paddle.Tensor:
+    partial = call(local.experts) if local.experts else paddle.zeros_like(x)
     return collectives.all_reduce(partial, local.shard.group) if partial.size else partial
 
 
@@ -117,8 +116,13 @@ def _across_experts(
         replies = calls.quantized_experts(fields, local.experts, expected_rows)
     replies, shared = collectives.all_to_all(replies, received, sent, group), None
     if with_shared and local.shared_alone and num_tokens:
-        only = paddle.full([num_tokens, 1], 0, "int32"), paddle.full([num_tokens, 1], 1, "float32")
-        shared = calls.experts(tokens, *only, local.shared_alone)
+        if config.shared_gate and local.shared_router:
+            only = calls.route(
+                tokens, local.shared_alone.config, local.shared_router, local.backend, local.batch_invariant
+            )
+        else:
+            only = [paddle.full([num_tokens, 1], 0, "int32"), paddle.full([num_tokens, 1], 1, "float32")]
+        shared = calls.experts(tokens, only[0], only[1], local.shared_alone)
     return dispatch.run("add_replies", add_replies, replies, positions, shared, x, backend=local.backend)
 
 

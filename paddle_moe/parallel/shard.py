@@ -1,6 +1,5 @@
 """Which part of a layer a rank holds, and how that part is cut from whole weights."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -12,7 +11,7 @@ from paddle.distributed.communication.group import Group
 from paddle_moe.checkpoints import StoredLayer
 from paddle_moe.checks import check_choice
 from paddle_moe.config import MoEConfig
-from paddle_moe.formats import FORMATS, Experts, WeightFormat
+from paddle_moe.formats import FORMATS, Experts, Formats, WeightFormat
 from paddle_moe.formats.fp8 import BLOCK, num_blocks
 from paddle_moe.parallel.collectives import member_group
 from paddle_moe.reference.messages import deal
@@ -73,17 +72,22 @@ class Shard:
         if self.parallel == "expert":
             return self._unrouted_config(len(self.experts), len(self.width))
         return dataclasses.replace(
-            self.config, intermediate_size=len(self.width), shared_intermediate_size=len(self.shared_width)
+            self.config,
+            intermediate_size=len(self.width),
+            shared_intermediate_size=len(self.shared_width),
+            shared_gate=self.config.shared_gate and bool(self.shared_width),
         )
 
     @functools.cached_property
     def shared_config(self) -> MoEConfig:
-        """The same for the shared expert. Under expert parallelism it runs by itself, as one routed expert."""
-        return self._unrouted_config(1, len(self.shared_width)) if self.parallel == "expert" else self.routed_config
+        """The same for a shared expert that runs by itself. Its one score is its gate, or a softmax's 1."""
+        config = self._unrouted_config(1, len(self.shared_width))
+        scoring = "sigmoid" if self.config.shared_gate else "softmax"
+        return dataclasses.replace(config, scoring=scoring, renormalize=False, routed_scaling_factor=1.0)
 
     def _unrouted_config(self, num_experts: int, width: int) -> MoEConfig:
         sizes: dict[str, Any] = {"num_experts": num_experts, "intermediate_size": width, "shared_intermediate_size": 0}
-        return dataclasses.replace(self.config, **sizes, top_k=1, num_groups=1, top_groups=1)
+        return dataclasses.replace(self.config, **sizes, top_k=1, num_groups=1, top_groups=1, shared_gate=False)
 
     def expected_rows(self, received: int, choices: int) -> int:
         """Of one expert under even routing, among `received` tokens that each chose at least one of this rank's."""
@@ -99,38 +103,46 @@ class Shard:
         if isinstance(stored, (paddle.Tensor, np.ndarray)) and stored.tolist() != self.bounds:
             raise ValueError(f"The state dict is another rank's: its bounds are {stored.tolist()}, not {self.bounds}.")
 
-    def specs(self, weight_format: WeightFormat) -> Parts:
-        specs = functools.partial(Experts.specs, weight_format, hidden=self.config.hidden_size)
-        routed = specs(len(self.experts), width=len(self.width)) if self.has_routed else None
-        return routed, specs(1, width=len(self.shared_width)) if self.shared_width else None
+    def specs(self, formats: Formats) -> Parts:
+        hidden, biased = self.config.hidden_size, self.config.expert_bias
+        routed = Experts.specs(formats.routed, len(self.experts), hidden, len(self.width), biased)
+        shared = Experts.specs(formats.shared, 1, hidden, len(self.shared_width))
+        return routed if self.has_routed else None, shared if self.shared_width else None
 
-    def quantize(self, weight_format: WeightFormat, *whole: paddle.Tensor) -> Parts:
+    def quantize(self, formats: Formats, *whole: paddle.Tensor) -> Parts:
         """Its part of the float gate-up and down, and the shared ones. It is cut last, to keep the layer's scales."""
 
-        def part(gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> Experts:
+        def part(weight_format: WeightFormat, gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> Experts:
             experts = Experts.quantize(weight_format, gate_up, down)
             return experts if len(width) == down.shape[2] else experts.cut(weight_format, width)
 
         own = slice(self.experts.start, self.experts.stop)
-        routed = part(whole[0][own], whole[1][own], self.width) if self.has_routed else None
-        return routed, part(whole[2][None], whole[3][None], self.shared_width) if self.shared_width else None
+        routed = part(formats.routed, whole[0][own], whole[1][own], self.width) if self.has_routed else None
+        shared = part(formats.shared, whole[2][None], whole[3][None], self.shared_width) if self.shared_width else None
+        return routed, shared
 
-    def read(self, stored: StoredLayer, weight_format: WeightFormat) -> Parts:
-        """Its part of a checkpoint's layer."""
-        if self.parallel != "tensor" or not _needs_whole_width(stored, weight_format):
-            routed = stored.routed(weight_format, self.experts, self.width) if self.has_routed else None
-            return routed, stored.shared(weight_format, self.shared_width) if self.shared_width else None
-        shared = stored.shared(weight_format).cut(weight_format, self.shared_width) if self.shared_width else None
-        if not self.has_routed:
-            return None, shared
+    def read(self, stored: StoredLayer, formats: Formats) -> Parts:
+        """Its part of a checkpoint's matrices."""
+        routed = self._read_routed(stored, formats.routed) if self.has_routed else None
+        if not self.shared_width:
+            return routed, None
+        if self._needs_whole_width(stored.kinds_of([None]), formats.shared):
+            return routed, stored.shared(formats.shared).cut(formats.shared, self.shared_width)
+        return routed, stored.shared(formats.shared, self.shared_width)
+
+    def with_biases(self, parts: Parts, biases: tuple[paddle.Tensor, paddle.Tensor] | None) -> Parts:
+        """Adds its part of all the routed experts' gate-up and down biases."""
+        (routed, shared), own = parts, slice(self.experts.start, self.experts.stop)
+        return routed.with_biases(biases[0][own], biases[1][own], self.width) if routed and biases else routed, shared
+
+    def _read_routed(self, stored: StoredLayer, weight_format: WeightFormat) -> Experts:
+        if not self._needs_whole_width(stored.kinds_of(self.experts), weight_format):
+            return stored.routed(weight_format, self.experts, self.width)
         whole = (stored.routed(weight_format, range(expert, expert + 1)) for expert in self.experts)
         parts = [expert.cut(weight_format, self.width).named() for expert in whole]
-        return Experts.among({name: paddle.concat([part[name] for part in parts]) for name in parts[0]}), shared
+        return Experts.among({name: paddle.concat([part[name] for part in parts]) for name in parts[0]})
 
-
-def _needs_whole_width(stored: StoredLayer, weight_format: WeightFormat) -> bool:
-    """Whether loading has to choose scales that span an expert's width."""
-    with contextlib.suppress(ValueError):  # A checkpoint of mixed formats has none of its own.
-        if FORMATS[stored.weight_format].encoding == weight_format.encoding:
-            return False
-    return weight_format.has_scales_across(0) or weight_format.has_scales_across(1)
+    def _needs_whole_width(self, kinds: set[str], weight_format: WeightFormat) -> bool:
+        """Whether loading has to choose scales that span an expert's width."""
+        is_kept = all(kind in FORMATS and FORMATS[kind].encoding == weight_format.encoding for kind in kinds)
+        return self.parallel == "tensor" and not is_kept and any(map(weight_format.has_scales_across, (0, 1)))

@@ -1,5 +1,6 @@
 """The MoE layer. Gate, up, their activation and the down product are each rounded to bf16; sums are float32.
 
+A bias is added to a rounded product, which is then rounded again.
 The cpu backend passes faster functions for the steps that are arguments.
 """
 
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
+import paddle.nn.functional as F
 
 from paddle_moe.config import MoEConfig
 from paddle_moe.dispatch import Backend
@@ -36,14 +38,20 @@ class LoadedExperts:
     kernel_arguments: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict, init=False)
 
 
-def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> tuple[paddle.Tensor, paddle.Tensor]:
+def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
+    """The ids, their weights and all the logits."""
     logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+    logits = logits if router.logit_bias is None else logits + router.logit_bias
+    own = logits[:, : config.num_experts] if logits.shape[1] > config.num_experts else logits
     rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
-    return routing.route(logits, router.bias, *rule, config.routed_scaling_factor)
+    return [*routing.route(own, router.bias, *rule, config.routed_scaling_factor, config.group_scoring), logits]
 
 
-def _gate_and_up(inputs: paddle.Tensor, gate_up: paddle.Tensor) -> list[paddle.Tensor]:
-    return paddle.split(paddle.matmul(inputs, gate_up, transpose_y=True), 2, axis=1)
+def _product(
+    inputs: paddle.Tensor, matrix: paddle.Tensor, biases: paddle.Tensor | None, index: int | None, dtype: str
+) -> paddle.Tensor:
+    sums = paddle.matmul(inputs, matrix, transpose_y=True)
+    return sums if biases is None else round_to(sums, dtype) + biases.astype("float32")[index]
 
 
 def _weighted_sum(
@@ -75,18 +83,23 @@ def _sums(
 
     def expert(inputs: paddle.Tensor, index: int) -> paddle.Tensor:
         gate_up, down = experts.dequantize(weight_format, index)
-        gate, up = _gate_and_up(inputs, gate_up)
+        gate, up = paddle.split(_product(inputs, gate_up, experts.gate_up.get("bias"), index, "bfloat16"), 2, axis=1)
         hidden = weight_format.round_activations(loaded.config.activation.apply(gate, up, "bfloat16"), hidden_scale)
-        return round_to(paddle.matmul(hidden, down, transpose_y=True), "bfloat16")
+        return round_to(_product(hidden, down, experts.down.get("bias"), index, "bfloat16"), "bfloat16")
 
     inputs = tokens if rounded else weight_format.round_activations(tokens, token_scale)
     return _weighted_sum(inputs, ids, weights, experts.down["weight"].shape[0], expert)
 
 
+def _shared_gates(logits: paddle.Tensor, backend: Backend) -> paddle.Tensor:
+    """On a CPU, the last bit of a float32 sigmoid depends on the row's place in the batch."""
+    return F.sigmoid(logits[:, -1:].astype("float64" if backend is Backend.CPU else "float32")).astype("float32")
+
+
 def route(
     x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, choose: Step = _choose
 ) -> list[paddle.Tensor]:
-    return [shaped_like(tensor, x) for tensor in choose(exact_rows(x), config, router)]
+    return [shaped_like(tensor, x) for tensor in choose(exact_rows(x), config, router)[:2]]
 
 
 def experts(
@@ -106,7 +119,7 @@ def forward(
     epilogue: Step = epilogue,
 ) -> paddle.Tensor:
     rows = prologue(x, fusion)
-    tokens, (ids, weights) = in_16_bits(rows, x), choose(rows, loaded.config, router)
+    tokens, (ids, weights, logits) = in_16_bits(rows, x), choose(rows, loaded.config, router)
     if fusion.live_rows is not None:
         is_live = indices_along(tokens, 0) < fusion.live_rows.astype("int64")
         ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
@@ -114,7 +127,8 @@ def forward(
     total = sums(tokens, ids, weights, loaded, loaded.routed)
     if loaded.shared is not None:
         shape = [length_of(tokens, 0), 1]
-        total += sums(tokens, paddle.zeros(shape, "int64"), paddle.ones(shape, "float32"), loaded, loaded.shared)
+        gates = _shared_gates(logits, loaded.backend) if loaded.config.shared_gate else paddle.ones(shape, "float32")
+        total += sums(tokens, paddle.zeros(shape, "int64"), gates, loaded, loaded.shared)
     return epilogue(total, None, x, fusion)
 
 
@@ -152,13 +166,20 @@ def unquantized(
     topk_weights: paddle.Tensor,
     config: MoEConfig,
     matrices: Callable[[int | None], tuple[paddle.Tensor, paddle.Tensor]],
+    biases: tuple[paddle.Tensor, paddle.Tensor] | None = None,
+    shared_gate: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """The layer in float32. `matrices(index)` gives an expert's gate-up and down, and for None the shared one's."""
 
     def expert(inputs: paddle.Tensor, index: int | None) -> paddle.Tensor:
         gate_up, down = matrices(index)
-        return paddle.matmul(config.activation.apply(*_gate_and_up(inputs, gate_up)), down, transpose_y=True)
+        first, second = biases if biases and index is not None else (None, None)
+        gate, up = paddle.split(_product(inputs, gate_up, first, index, "float32"), 2, axis=1)
+        return _product(config.activation.apply(gate, up), down, second, index, "float32")
 
     tokens = token_rows(x)
     total = _weighted_sum(tokens, topk_ids, topk_weights, config.num_experts, expert)
-    return shaped_like(total + expert(tokens, None) if config.shared_intermediate_size else total, x)
+    if config.shared_intermediate_size:
+        gates = 1 if shared_gate is None else F.sigmoid(exact_rows(x) @ shared_gate.astype("float32").T)
+        total += expert(tokens, None) * gates
+    return shaped_like(total, x)

@@ -12,17 +12,23 @@ def _comparable(merits: paddle.Tensor) -> paddle.Tensor:
     return paddle.where(paddle.isfinite(merits), merits, paddle.full_like(merits, -math.inf))
 
 
+def _softplus(logits: paddle.Tensor) -> paddle.Tensor:
+    return logits.clip(min=0) + paddle.log1p(paddle.exp(-logits.abs()))
+
+
 def _order(merits: paddle.Tensor) -> paddle.Tensor:
     # `topk` breaks ties arbitrarily.
     return paddle.argsort(-merits, axis=-1, stable=True)
 
 
-def _keep_best_groups(merits: paddle.Tensor, num_groups: int, top_groups: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+def _keep_best_groups(
+    merits: paddle.Tensor, num_groups: int, top_groups: int, by_best: bool = False
+) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The merits with -infinity outside the best groups, and whether each row has enough groups with a finite score."""
     num_experts = merits.shape[1]
     groups = merits.reshape([0, num_groups, num_experts // num_groups])
     ascending = paddle.sort(groups, axis=-1)
-    group_scores = _comparable(ascending[:, :, -1] + ascending[:, :, -2])
+    group_scores = _comparable(ascending[:, :, -1] if by_best else ascending[:, :, -1] + ascending[:, :, -2])
     kept = paddle.argsort(_order(group_scores), axis=-1) < top_groups
     groups = paddle.where(kept.unsqueeze(-1), groups, paddle.full_like(groups, -math.inf))
     enough = paddle.isfinite(group_scores).astype("int32").sum(axis=-1, keepdim=True) >= top_groups
@@ -43,7 +49,7 @@ def _choose(
     top_k: int,
     scoring: str,
     renormalize: bool,
-    groups: tuple[int, int] | None,
+    groups: tuple[int, int] | tuple[int, int, bool] | None,
     scaling_factor: float,
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     if scores.shape[0] == 0:
@@ -55,7 +61,7 @@ def _choose(
     weights = paddle.take_along_axis(scores, ids, axis=1, broadcast=False)
     if renormalize:
         total = _sum_in_pairs(paddle.split(weights, top_k, axis=1))
-        weights = weights / (total + 1e-20 if scoring == "sigmoid" else total.clip(min=_LEAST_NORMAL))
+        weights = weights / (total.clip(min=_LEAST_NORMAL) if scoring == "softmax" else total + 1e-20)
     weights = weights * scaling_factor
     if groups is not None:
         ids = paddle.where(enough, ids, paddle.ones_like(ids).cumsum(axis=1) - 1)
@@ -72,6 +78,7 @@ def route(
     num_groups: int,
     top_groups: int,
     scaling_factor: float,
+    group_scoring: str = "best_two",
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The int64 ids and float32 weights, each [tokens, top_k], for float32 `logits` [tokens, experts]."""
     if scoring == "softmax":
@@ -79,8 +86,8 @@ def route(
         powers = paddle.exp(logits - logits.max(axis=-1, keepdim=True))
         scores = powers / powers.sum(axis=-1, keepdim=True)
     else:
-        scores = F.sigmoid(logits)
-    groups = (num_groups, top_groups) if num_groups > 1 else None
+        scores = F.sigmoid(logits) if scoring == "sigmoid" else _softplus(logits).sqrt()
+    groups = (num_groups, top_groups, group_scoring == "best") if num_groups > 1 else None
     merits = scores if bias is None else scores + bias
     return _choose(scores, merits, top_k, scoring, renormalize, groups, scaling_factor)
 

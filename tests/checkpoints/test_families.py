@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.checkpoints.families import config_of
-from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING
+from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
 from paddle_moe.reference import moe
 from tests.checkpoints.test_loading import assert_same_state
 from tests.equipment import ROOT
@@ -27,7 +28,8 @@ from tests.equipment.moe_cases import array, relative_error, tensor
 
 def assert_agrees(stored, x, expected):
     layer, inputs = FusedMoE._from_stored(stored, "bf16", "auto"), tensor(x, "float32")
-    unquantized = moe.unquantized(inputs, *layer.route(inputs), layer.config, stored.float_expert)
+    weights = stored.float_expert, stored.expert_biases(), stored.shared_gate()
+    unquantized = moe.unquantized(inputs, *layer.route(inputs), layer.config, *weights)
     assert relative_error(array(unquantized), expected) < 1e-5
     assert relative_error(array(layer(inputs)), expected) < 0.01
 
@@ -60,6 +62,7 @@ def test_ernie_vl_s_image_tokens_have_experts_of_their_own(tmp_path, is_original
     model.save_pretrained(tmp_path, save_original_format=is_original)
     expected = moe_output(model, x, moe_mm_token_type_ids=torch.ones(x.shape[:2]))
     assert_agrees(checkpoints.open_layer(tmp_path, 1, "vision"), x, expected)
+    assert relative_error(array(FusedMoE.from_pretrained(tmp_path, 1, modality="vision")(tensor(x))), expected) < 0.01
     # The releases' config is flat, and has a list for the counts too.
     flat = json.loads((tmp_path / "config.json").read_text())["text_config"]
     edit_config(tmp_path, **flat | {"model_type": "ernie4_5_moe_vl", "text_config": None, "moe_num_experts": [8, 8]})
@@ -70,7 +73,7 @@ def test_ernie_vl_s_image_tokens_have_experts_of_their_own(tmp_path, is_original
 def test_a_modality_that_the_model_lacks_is_refused(tmp_path):
     make_model("ernie4_5_moe").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="modality must be 'text', not 'vision'"):
-        checkpoints.open_layer(tmp_path, 1, "vision")
+        FusedMoE.from_pretrained(tmp_path, 1, modality="vision")
 
 
 @pytest.mark.parametrize("width", [64, 128, 144], ids=["square gate-up", "square down", "neither"])
@@ -81,6 +84,41 @@ def test_qwen3_vl_s_released_stacks_are_transposed_and_always_renormalised(tmp_p
     write_tensors(tmp_path, {name.replace("model.", "model.language_model."): value for name, value in tensors.items()})
     inner = {key: value for key, value in model.config.to_dict().items() if key not in ("norm_topk_prob", "model_type")}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_vl_moe", "text_config": inner}))
+    assert_agrees(checkpoints.open_layer(tmp_path, 1), x, moe_output(model, x))
+
+
+def test_deepseek_v2_ranks_a_group_by_its_best_score(tmp_path):
+    model, x = make_family_model("deepseek_v2", topk_method="group_limited_greedy"), random_tokens()
+    model.save_pretrained(tmp_path)
+    stored = checkpoints.open_layer(tmp_path, 1)
+    assert (stored.config.num_groups, stored.config.group_scoring) == (4, "best")
+    assert_agrees(stored, x, moe_output(model, x))
+
+
+def test_deepseek_v4_s_hash_layers_are_refused_by_name(tmp_path):
+    make_family_model("deepseek_v4").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.gate\.tid2eid makes this a hash layer"):
+        FusedMoE.from_pretrained(tmp_path, 0)
+
+
+def test_gpt_oss_s_blocks_are_kept_and_have_the_values_of_transformers(tmp_path):
+    model, x = make_family_model("gpt_oss"), random_tokens()
+    model.save_pretrained(tmp_path)
+    tensors = read_tensors(tmp_path)
+    for name in [name for name in tensors if name.endswith(STACKED)]:
+        count, depth, rows = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (count, rows, depth // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(120, 123, (count, rows, depth // 32), dtype=torch.uint8)
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+    write_tensors(tmp_path, tensors)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    layer, ups = (
+        FusedMoE.from_pretrained(tmp_path, 1),
+        tensors["model.layers.1.mlp.experts.gate_up_proj_blocks"][:, 1::2],
+    )
+    assert layer.weight_format == "mxfp4"
+    assert (layer.state_dict()["up_gate_proj_weight"].numpy()[:, 256:] == ups.flatten(2).numpy()).all()
+    assert relative_error(array(layer(tensor(x, "float32"))), moe_output(model, x)) < 0.01
     assert_agrees(checkpoints.open_layer(tmp_path, 1), x, moe_output(model, x))
 
 
@@ -95,11 +133,13 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
     ("model_type", "changes", "words"),
     [
         ("granitemoehybrid", {"shared_intermediate_size": 0}, r"shared_mlp\.input_linear\.weight has no place"),
-        ("deepseek_v2", {"topk_method": "group_limited_greedy"}, "topk_method must be 'greedy'"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method must be 'greedy'"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha must be 1.702"),
+        ("qwen3_next", {"model_type": "flint"}, r"shared_expert_gate\.weight has no place"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob must be False"),
         ("hunyuan_v1_moe", {"moe_topk": [2, 3]}, "moe_topk must be an int"),
         ("laguna", {"moe_router_logit_softcapping": 30.0}, "moe_router_logit_softcapping must be"),
-        ("olmoe", {"model_type": "qwen3_next"}, "qwen3_next needs a gate on the shared expert.* one of afmoe, "),
+        ("olmoe", {"model_type": "nemotron_h"}, "nemotron_h needs experts without a gate.* one of afmoe, "),
         ("olmoe", {"model_type": "llava", "text_config": {"model_type": "llama4_text"}}, "llama4 needs"),
     ],
 )

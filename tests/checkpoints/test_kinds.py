@@ -14,6 +14,7 @@ from paddle_moe.formats import FORMATS
 from tests.checkpoints.test_loading import FP8_CONFIG, MLP, assert_same_state, edit_tensors, save_fp8
 from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, run_tool, write_tensors
 from tests.equipment.moe_cases import array, relative_error, tokens
+from tests.equipment.op_checks import assert_same_bits
 
 # What each folder holds, and the error that its rounding leaves in a layer's output.
 KINDS = {
@@ -76,8 +77,20 @@ def test_a_rank_s_slice_is_that_of_the_whole(source, name):
 
 @pytest.mark.parametrize("name", [name for name in KINDS if KINDS[name][0] not in FORMATS])
 def test_a_kind_that_no_layer_holds_is_not_requantised_unasked(source, name):
-    with pytest.raises(ValueError, match=f"has experts in {KINDS[name][0]}, which no layer holds.*Pass weight_format"):
+    with pytest.raises(
+        ValueError, match=f"has routed experts in {KINDS[name][0]}, which no layer holds.*Pass weight_format"
+    ):
         FusedMoE.from_pretrained(source / name, 1)
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if KINDS[name][0] in FORMATS])
+def test_a_layer_keeps_the_stored_tensors(source, name):
+    layer, matrix = FusedMoE.from_pretrained(source / name, 1), checkpoints.open_layer(source / name, 1).matrices(5)[2]
+    assert layer.weight_format == KINDS[name][0]
+    for key, stored in zip(FORMATS[layer.weight_format].tensor_names, matrix.tensors, strict=True):
+        assert_same_bits(layer.state_dict()[f"down_proj_{key}"][5].reshape(stored.shape), stored)
+    x, widened = tokens(layer.config, 32), FusedMoE.from_pretrained(source / name, 1, "bf16")
+    assert relative_error(array(layer(x)), array(widened(x))) < (0.06 if "fp8" in layer.weight_format else 0.01)
 
 
 def test_int8_is_kept_bit_for_bit(source):
@@ -173,6 +186,45 @@ def test_int4_that_only_the_language_model_s_config_describes(tmp_path, device):
     paddle.set_device(device)
     state = FusedMoE.from_pretrained(tmp_path, 1, "bf16").state_dict()
     np.testing.assert_array_equal(array(state["down_proj_weight"])[5], expected)
+
+
+@pytest.mark.parametrize(("group", "kind"), [(32, "int4"), (64, "int4"), (16, "int4_group")])
+def test_int4_s_bf16_scales_stay_exact_beyond_the_range_of_fp16(tmp_path, group, kind):
+    def parts(rows, columns):
+        scales = torch.randn(rows, columns // group) * 2.0 ** torch.randint(-40, 20, (rows, 1))
+        return {"weight_packed": random_bytes(rows, columns // 2).view(torch.int32), "weight_scale": scales.bfloat16()}
+
+    scheme = {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": group}}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
+    words, scales = save_random(tmp_path, parts, quantization_config=quantization).values()
+    down = checkpoints.open_layer(tmp_path, 1).matrices(5)[2]
+    levels = (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
+    assert down.kind == kind
+    np.testing.assert_array_equal(array(down.decode()), levels * scales.float().repeat_interleave(group, 1))
+
+
+def test_routed_and_shared_experts_each_keep_their_kind(tmp_path):
+    quantized = save_fp8(tmp_path / "fp8", "deepseek_v3", lambda shape: torch.rand(shape) + 1)
+    mixed = shutil.copytree(tmp_path / "fp8", tmp_path / "mixed")
+    tensors = {name: value for name, value in quantized.items() if not ("shared" in name and "scale" in name)}
+    write_tensors(mixed, {name: value.bfloat16() if "shared" in name else value for name, value in tensors.items()})
+    layer, plain = FusedMoE.from_pretrained(mixed, 1), FusedMoE.from_pretrained(tmp_path / "fp8", 1).state_dict()
+    assert (layer.weight_format, layer.shared_format) == ("fp8", "bf16")
+    assert_same_bits(layer.state_dict()["down_proj_weight"], plain["down_proj_weight"])
+    expected = tensors[f"{MLP}shared_experts.down_proj.weight"].float()
+    np.testing.assert_array_equal(array(layer.state_dict()["shared_experts.down_proj_weight"]), expected)
+    assert FusedMoE.from_pretrained(mixed, 1, "int8").shared_format == "int8"
+    assert FusedMoE.from_pretrained(mixed, 1, shared_format="bf12").weight_format == "fp8"
+    write_tensors(
+        mixed,
+        {
+            name: value.bfloat16() if name == f"{PROJECTION}.weight" else value
+            for name, value in quantized.items()
+            if name != f"{PROJECTION}.weight_scale_inv"
+        },
+    )
+    with pytest.raises(ValueError, match=r"has routed experts in bf16 and in fp8.*Pass weight_format"):
+        FusedMoE.from_pretrained(mixed, 1)
 
 
 @pytest.mark.parametrize(

@@ -173,11 +173,12 @@ def test_an_unquantised_shared_expert_is_not_quantised_unasked(quantized, tmp_pa
     write_tensors(
         folder, {name: value for name, value in read_tensors(folder).items() if "shared" not in name} | floats
     )
-    with pytest.raises(ValueError, match=r"has experts in bf16 and in nvfp4.*Pass weight_format"):
-        FusedMoE.from_pretrained(folder, 1)
-    state = FusedMoE.from_pretrained(folder, 1, "bf16").state_dict()
+    layer = FusedMoE.from_pretrained(folder, 1)
+    assert (layer.weight_format, layer.shared_format) == ("nvfp4", "bf16")
+    state = layer.state_dict()
     expected = floats[MLP + "shared_experts.down_proj.weight"].float()
     np.testing.assert_array_equal(array(state["shared_experts.down_proj_weight"]), expected)
+    assert FusedMoE.from_pretrained(folder, 1, "nvfp4_w4a4", shared_format="bf16").weight_format == "nvfp4_w4a4"
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, float("nan")])
@@ -460,7 +461,7 @@ def test_damaged_files_name_the_cause(folder, words):
         ({"norm_topk_prob": None}, "config.json: norm_topk_prob is null, which may mean false or the default, true"),
         ({"routed_scaling_factor": float("nan")}, "config.json: routed_scaling_factor must be positive and finite"),
         ({"hidden_act": "gelu"}, "config.json: hidden_act must be"),
-        ({"scoring_func": "sqrtsoftplus"}, "config.json: scoring_func must be"),
+        ({"scoring_func": "tanh"}, "config.json: scoring_func must be"),
         ({"scoring_func": "sigmoid", "moe_gate_act": "softmax"}, "config.json: .* must agree"),
         ({"moe_group_experts": True}, "config.json: moe_group_experts must be False"),
         ({"model_type": "llama"}, "config.json: model_type must be one of"),

@@ -35,7 +35,8 @@ ERRORS = {"fp8": 0.0265, "nvfp4": 0.081}
 MODELS = {model_type: (model_type, WHOLE_BLOCKS) for model_type in FAMILIES}
 # `transformers` takes two scales for two equal halves of these widths.
 MODELS["short_blocks"] = ("ernie4_5_moe", {"hidden_size": 192, "moe_intermediate_size": 240})
-WRITTEN = sorted({*MODEL_TYPES, *MODELS} - {"ernie4_5_vl_moe"})
+REFUSED = {"ernie4_5_vl_moe": "each modality", "gpt_oss": "with biases", "deepseek_v4": "hash layer"}
+WRITTEN = sorted({*MODEL_TYPES, *MODELS} - {*REFUSED})
 STACKED_FAMILIES = ("aria", "granitemoe", "lara_mini", "mistral", "qwen3_vl_moe")
 
 
@@ -171,9 +172,10 @@ def test_granite_s_shared_expert_keeps_its_joined_matrix(tmp_path, weight_format
         assert relative_error(*map(array, pair)) == pytest.approx(ERRORS[weight_format], rel=0.05)
 
 
-def test_two_sets_of_experts_are_refused(tmp_path, capsys):
-    make_family_model("ernie4_5_vl_moe").save_pretrained(tmp_path / "source")
-    assert quantize(tmp_path / "source", tmp_path / "dest") == 1 and "each modality" in capsys.readouterr().err
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_a_family_that_is_not_written_is_refused(tmp_path, capsys, model_type):
+    make_family_model(model_type).save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "dest") == 1 and REFUSED[model_type] in capsys.readouterr().err
 
 
 def test_short_blocks_have_one_scale_with_all_that_engines_join_to_them(tmp_path, device):

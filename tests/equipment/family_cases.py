@@ -39,6 +39,8 @@ _ENCODER = {
 _OWN = {
     "cohere2_moe": {"num_shared_experts": 0, "expert_selection_fn": "sigmoid", "norm_topk_prob": True},
     "deepseek_v2": {"norm_topk_prob": False},
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"], "n_shared_experts": 1, "norm_topk_prob": True,
+                    "o_groups": 2, "o_lora_rank": 16, "layer_types": ["sliding_attention"] * 2},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [256, 128], "head_dim": 128, "num_attention_heads": 1,
                              "num_key_value_heads": 1},
     "flint": {"mlp_only_layers": [0]},
@@ -66,12 +68,12 @@ def _shrunk(config, is_language):
     return changes | _OWN.get(config.model_type, {})
 
 
-def make_family_model(model_type):
+def make_family_model(model_type, **changes):
     """Its weights are float32, but hold bf16 values. Layer 1 is an MoE layer."""
     torch.manual_seed(0)
     inner = {"text_config": {"model_type": WRAPPERS[model_type]}} if model_type in WRAPPERS else {}
     usual = transformers.AutoConfig.for_model(model_type, **inner)
-    settings = _shrunk(usual, usual.get_text_config() is usual)
+    settings = _shrunk(usual, usual.get_text_config() is usual) | changes
     if model_type == "qwen3_omni_moe":
         settings = {"thinker_config": settings["thinker_config"], "enable_audio_output": False}
     config = transformers.AutoConfig.for_model(model_type, **settings)

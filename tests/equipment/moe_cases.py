@@ -51,15 +51,24 @@ def float_weights(config, seed=0):
     }
     if width := config.shared_intermediate_size:
         weights |= {"shared_gate_up": matrices(2 * width, hidden), "shared_down": matrices(hidden, width)}
+    if config.router_bias:
+        weights["router_bias"] = tensor(generator.standard_normal(count), "float32")
+    if config.shared_gate:
+        weights["shared_gate"] = matrices(1, hidden).astype("float32") * 1.001
+    if config.expert_bias:
+        rows = {"gate_up_bias": 2 * config.intermediate_size, "down_bias": hidden}
+        weights |= {name: tensor(generator.standard_normal((count, each)) / 2) for name, each in rows.items()}
     return weights
 
 
-def make_layer(config, device="cpu", seed=0, weight_format="fp8", backend="auto", **replaced):
+def make_layer(config, device="cpu", seed=0, weight_format="fp8", backend="auto", shared_format=None, **replaced):
     weights = float_weights(config, seed) | replaced
     if weight_format == "nvfp4_w4a4":
         weights["activation_scales"] = tensor([7 / 2688, 20 / 2688], "float32")
     weights = {name: value.to(device) for name, value in weights.items()}
-    return FusedMoE.from_weights(config, **weights, weight_format=weight_format, backend=backend)
+    return FusedMoE.from_weights(
+        config, **weights, weight_format=weight_format, backend=backend, shared_format=shared_format
+    )
 
 
 shared_layer = functools.cache(make_layer)  # for tests that leave it unchanged
@@ -92,8 +101,9 @@ def unquantized(config, x, ids, weights, with_shared=True):
         )
         return tuple(matrix.astype("float32") for matrix in pair)
 
-    shape = config if with_shared else dataclasses.replace(config, shared_intermediate_size=0)
-    return array(moe.unquantized(x, ids.cpu(), weights.cpu(), shape, matrices))
+    shape = config if with_shared else dataclasses.replace(config, shared_intermediate_size=0, shared_gate=False)
+    biases = (stored["gate_up_bias"], stored["down_bias"]) if config.expert_bias else None
+    return array(moe.unquantized(x, ids.cpu(), weights.cpu(), shape, matrices, biases, stored.get("shared_gate")))
 
 
 def relative_error(actual, expected, axis=None):
@@ -117,9 +127,10 @@ def assert_routes_alike(layer, reference, x, device):
     np.testing.assert_allclose(weights[same], expected_weights[same], rtol=2e-5)
     if not same.all():
         state = {name: array(value) for name, value in reference.state_dict().items() if name.startswith("gate.")}
-        logits = array(x)[~same].astype(np.float64) @ state["gate.weight"].T
+        logits = array(x)[~same].astype(np.float64) @ state["gate.weight"].T + state.get("gate.bias", 0)
         powers = np.exp(logits)
         scores = powers / (1 + powers if layer.config.scoring == "sigmoid" else powers.sum(axis=1, keepdims=True))
+        scores = np.sqrt(np.log1p(powers)) if layer.config.scoring == "sqrtsoftplus" else scores
         merits = scores + state["gate.e_score_correction_bias"]
         chosen, expected = (np.take_along_axis(merits, choice[~same], 1) for choice in (ids, expected_ids))
         np.testing.assert_allclose(chosen, expected, atol=1e-5, rtol=0)

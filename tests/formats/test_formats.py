@@ -6,6 +6,7 @@ import paddle
 import pytest
 
 from paddle_moe import FusedMoE, MoEConfig
+from paddle_moe.backends import cpu
 from paddle_moe.formats import FORMATS, Experts, nvfp4
 from tests.equipment.moe_cases import array, relative_error, tensor, uneven_normal
 from tests.equipment.op_checks import assert_same_bits
@@ -17,9 +18,19 @@ def e4m3(codes):
     return codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
+def nibbles_of(packed):
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
 def e2m1(packed):
-    nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
-    return nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    return nibbles_of(packed).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+
+def bf12(codes):
+    runs = codes.reshape(len(codes), -1, 24)
+    fractions, exponents = runs[..., :16].astype(np.uint16), nibbles_of(runs[..., 16:]).astype(np.uint16)
+    bits = (fractions & 128) << 8 | exponents << 7 | fractions & 127
+    return (bits.view(ml_dtypes.bfloat16).astype(np.float32) * np.float32(2**112)).reshape(len(codes), -1)
 
 
 def uneven_experts(dtype="float32"):
@@ -50,7 +61,18 @@ def test_nvfp4_rows_match_ml_dtypes():
 
 
 @pytest.mark.parametrize(
-    ("name", "bound"), [("fp8", 0.03), ("fp8_ue8m0", 0.03), ("nvfp4", 0.085), ("int8", 0.01), ("bf16", 0.002)]
+    ("name", "bound"),
+    [
+        ("fp8", 0.03),
+        ("fp8_ue8m0", 0.03),
+        ("fp8_channel", 0.03),
+        ("nvfp4", 0.085),
+        ("mxfp4", 0.125),
+        ("int4", 0.095),
+        ("int8", 0.01),
+        ("bf12", 0.002),
+        ("bf16", 0.002),
+    ],
 )
 def test_a_round_trip_loses_what_the_format_explains(name, bound):
     weight_format, (gate_up, down) = FORMATS[name], uneven_experts()
@@ -96,11 +118,50 @@ def test_ue8m0_scales_are_the_least_powers_of_two():
     np.testing.assert_array_equal(rounded, np.exp2(np.ceil(np.log2(plain))))
 
 
+def test_mxfp4_matches_ml_dtypes():
+    x = array(uneven_experts()[0][0, :, :192])
+    codes, exponents = (value[0].numpy() for value in FORMATS["mxfp4"].quantize(tensor([x], "float32")).values())
+    groups = x.reshape(288, 6, 32)
+    scales = np.exp2(np.ceil(np.log2(np.abs(groups).max(2, keepdims=True) / 7)))
+    np.testing.assert_array_equal(exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32), scales[..., 0])
+    levels = (groups / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    np.testing.assert_array_equal(e2m1(codes), levels.reshape(288, 192))
+
+
+def test_bf12_keeps_bf16_down_to_14_binades_under_the_largest_of_a_row():
+    every = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+    row = every[np.abs(every) < 2**-3]
+    x = np.stack([row, row * 2**40])
+    stack = FORMATS["bf12"].quantize(tensor([x]))
+    codes, scales = (value[0].numpy() for value in stack.values())
+    assert scales.tolist() == [2**-4, 2**36]
+    steps = scales[:, None] * np.float32(2**-21)
+    expected = np.where(np.abs(x) >= 128 * steps, x, np.rint(x / steps) * steps)
+    for actual in array(FORMATS["bf12"].dequantize(stack))[0], bf12(codes) * scales[:, None]:
+        np.testing.assert_array_equal(actual.view("int32"), expected.view("int32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "words"),
+    [
+        ("mxfp4", "weight_scale", 255, "finite.* not NaN"),
+        ("mxfp4", "weight_scale", 161, r"at most 2\^33, not 2\^34"),
+        ("int4", "weight_zero_point", 16, "at most 15"),
+    ],
+)
+def test_fields_that_a_decoder_does_not_take_are_refused(name, key, value, words):
+    layer = FusedMoE(MoEConfig(32, 16, 1, 1), name)
+    state = layer.state_dict()
+    with pytest.raises(ValueError, match=f"down_proj_{key} must be .*{words}"):
+        layer.set_state_dict(state | {f"down_proj_{key}": paddle.full([1, 32, 1], value, "uint8")})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("name", ["fp8", "fp8_ue8m0", "nvfp4", "int8"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("nvfp4_w4a4", "bf16")])
 def test_weights_are_quantised_as_on_the_cpu(gpu, name, dtype):
-    weights = uneven_experts(dtype)
+    weights = [*uneven_experts(dtype)]
+    weights[1] = tensor(array(weights[1]) * np.exp2(-np.random.default_rng(0).integers(0, 30, weights[1].shape)), dtype)
     actual = Experts.quantize(FORMATS[name], *(value.to(gpu) for value in weights)).named()
     for key, expected in Experts.quantize(FORMATS[name], *weights).named().items():
         assert_same_bits(actual[key], expected)
@@ -131,21 +192,48 @@ def read_down(layer, device, rows):
     return array(layer.experts(*(value.to(device) for value in (x, *routing)))).T
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "portable"])
-@pytest.mark.parametrize("name", ["nvfp4", "int8"])
-def test_every_code_and_scale_decodes_exactly(gpu, name, backend):
+def every_code(name):
+    """The tensors of a [256, 256] matrix in which codes and scales meet in every place, and its values."""
     rows, columns = np.ogrid[:256, :256]
+    generator, ones = np.random.default_rng(0), np.ones(256, np.float32)
     if name == "int8":
-        expected = (rows + columns).astype(np.int8)
-        down = expected[None], np.ones((1, 256), np.float32)
-    else:
-        # Each block holds all sixteen codes, and every scale meets every code in every place of a block.
-        nibbles = ((columns + columns // 16) % 16 + 0 * rows).astype(np.uint8)
-        codes, scales = nibbles[:, 0::2] | nibbles[:, 1::2] << 4, (rows + 0 * columns[:, :16]).astype(np.uint8)
-        scales[scales % 128 == 127] = 0  # NaN
-        expected = e2m1(codes) * e4m3(scales).repeat(16, axis=1)
-        down = codes[None], scales[None], np.ones((1, 1), np.float32)
-    layer = layer_with_down(name, down, gpu, backend)
-    for chosen in [np.s_[:], *(np.s_[first::32] for first in range(32))]:  # the tiled loop, and then `stream`
-        np.testing.assert_array_equal(read_down(layer, gpu, chosen), expected[:, chosen])
+        return [(rows + columns).astype(np.int8), ones], (rows + columns).astype(np.int8)
+    if name == "bf12":
+        codes = generator.integers(0, 256, (256, 384), np.uint8)
+        return [codes, ones / 4], bf12(codes) / 4
+    nibbles = ((columns + columns // 16) % 16 + 0 * rows).astype(np.uint8)
+    codes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    if name == "mxfp4":
+        scales = ((rows + 17 * columns[:, :8]) % 120 + 41).astype(np.uint8)
+        return [codes, scales], e2m1(codes) * np.exp2(scales - 127.0).repeat(32, axis=1)
+    if name == "int4":
+        scales = generator.integers(0, 0x7C00, (256, 8), np.uint16).view(np.float16) * generator.choice(
+            [-1, 1], (256, 8)
+        ).astype(np.float16)
+        scales[0, :2], zeros = (65504, 2**-24), generator.integers(0, 16, (256, 8), np.uint8)
+        levels = nibbles - zeros.repeat(32, axis=1).astype(np.float32)
+        expected = levels * scales.astype(ml_dtypes.bfloat16).astype(np.float32).repeat(32, axis=1)
+        return [codes, scales, ones * 2, zeros], expected.astype(ml_dtypes.bfloat16).astype(np.float32) * 2
+    scales = (rows + 0 * columns[:, :16]).astype(np.uint8)
+    scales[scales % 128 == 127] = 0  # NaN
+    return [codes, scales, ones[:1]], e2m1(codes) * e4m3(scales).repeat(16, axis=1)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "reference",
+        pytest.param("cpu", marks=pytest.mark.cpu_kernels),
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "portable")),
+    ],
+)
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4", "int8", "bf12"])
+def test_every_code_and_scale_decodes_exactly(request, name, backend):
+    if backend == "cpu" and not cpu.is_built():
+        pytest.skip("the CPU kernels are not built")
+    device = "cpu" if backend in ("reference", "cpu") else request.getfixturevalue("gpu")
+    down, expected = every_code(name)
+    layer = layer_with_down(name, [each[None] for each in down], device, backend)
+    few = [np.s_[first::32] for first in range(32 * (device != "cpu"))]
+    for chosen in [np.s_[:], *few]:  # the tiled loop, and then `stream`
+        np.testing.assert_array_equal(read_down(layer, device, chosen), expected[:, chosen])

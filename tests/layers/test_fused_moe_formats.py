@@ -81,7 +81,7 @@ def test_the_portable_router(gpu):
 
 
 @on_kernels
-@pytest.mark.parametrize("name", ["nvfp4", "int8", "bf16"])
+@pytest.mark.parametrize("name", [name for name, kind in FORMATS.items() if kind.packed and not kind.calibrated])
 def test_every_tile_width_gives_a_row_the_same_bits(gpu, name, backend):
     layer, x = shared_layer(SMALL, gpu, weight_format=name, backend=backend), tokens(SMALL, 2500)
     weights = paddle.ones([2500, 1], "float32")
@@ -228,7 +228,7 @@ def test_activation_scales_are_checked_and_the_widest_are_kept():
             build(scales)
 
 
-@pytest.mark.parametrize("name", ["fp8_ue8m0", "nvfp4_w4a4", "int8", "bf16"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("fp8", "nvfp4")])
 def test_to_static(name):
     config = MoEConfig(32, 16, 2, 1)
     layer, x = make_layer(config, weight_format=name), tokens(config, 6, "float32")

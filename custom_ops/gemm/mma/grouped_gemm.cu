@@ -143,8 +143,8 @@ class PackedLaneWeights {
 
 }  // namespace
 
-void LaunchPortableFp8(const PortableProblem& problem, const Fp8Product& product, int slice_width,
-                       cudaStream_t stream) {
+void LaunchPortableFp8(PortableProblem problem, const Fp8Product& product, int slice_width, cudaStream_t stream) {
+  problem.terms = product.terms;
   LaunchPortable<Fp8LaneWeights, Fp8Inputs>(problem, {product.weights, product.shared, slice_width}, product.input,
                                             product.input.depth, stream);
 }

@@ -181,6 +181,26 @@ __device__ __forceinline__ RowPairValues FactorsOf(const Weights& weights) {
   return {{{weights.Factor(0, 0), weights.Factor(0, 1)}, {weights.Factor(1, 0), weights.Factor(1, 1)}}};
 }
 
+// Scales replace the factors, which block FP8 has no use for. With biases, everything goes into the totals.
+__device__ __forceinline__ void ApplyTerms(const GroupTerms& terms, const LanePlace& place, RowPairValues& factors,
+                                           PortableTotals& totals) {
+  const auto load = [&](const auto& pair_at) {
+    const float2 first = pair_at(0, place.Row(0, 0, 0)), second = pair_at(place.gated, place.Row(!place.gated, 0, 0));
+    return place.gated ? RowPairValues{{{first.x, second.x}, {first.y, second.y}}}
+                       : RowPairValues{{{first.x, first.y}, {second.x, second.y}}};
+  };
+  if (terms.terms.scales) factors = load([&](int half, int row) { return terms.Scales(half, row); });
+  if (!terms.terms.biases) return;
+  const RowPairValues biases = load([&](int half, int row) { return UnpackPair<Bf16>(terms.Biases(half, row)); });
+#pragma unroll
+  for (int i = 0; i < kPortableTileRows; ++i) {
+    float& total = totals[i % 2][i / 2];
+    const int side = i / 4 % 2;
+    total = RoundToBf16(total * factors.values[i % 2][side]) + biases.values[i % 2][side];
+  }
+  factors = {{{1, 1}, {1, 1}}};
+}
+
 __device__ __forceinline__ void StorePortable(const PortableProblem& problem, const LanePlace& place, int first_row,
                                               int num_rows, const RowPairValues& factors,
                                               const PortableTotals& totals) {
@@ -239,7 +259,9 @@ __global__ void __launch_bounds__(kPortableThreads, Weights::kBlocksPerSm)
     } else {
       MultiplyTile(weights, inputs, num_rows, steps, stages, parity, totals);
     }
-    StorePortable(problem, place, first_row, num_rows, FactorsOf(weights), totals);
+    RowPairValues factors = FactorsOf(weights);
+    if (problem.terms.any()) ApplyTerms(problem.terms.Of(run.group), place, factors, totals);
+    StorePortable(problem, place, first_row, num_rows, factors, totals);
   }
 }
 

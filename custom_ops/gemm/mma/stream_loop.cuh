@@ -149,8 +149,8 @@ class CopyFetcher {
   }
 };
 
-// A warp's buffer of FP8 weights: kBlocks consecutive scale blocks.
-template <typename Fetcher, int kBlocks>
+// A warp's buffer of FP8 weights: kBlocks consecutive scale blocks. With kByRow, all of a row's have one scale.
+template <typename Fetcher, int kBlocks, bool kByRow = false>
 class Fp8Batch {
  public:
   struct Weights {
@@ -187,7 +187,9 @@ class Fp8Batch {
     fetcher_.template Fetch<kBlocks>(task.weights.tile, first_block, blocks, buffer_);
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      if (i / 2 < blocks) scales_[i / 2][i % 2] = __ldg(task.weights.scales[i % 2] + first_block + i / 2);
+      if (i / 2 < blocks)
+        scales_[i / 2][i % 2] =
+            __ldg(kByRow ? task.weights.scales[i % 2] : task.weights.scales[i % 2] + first_block + i / 2);
     }
   }
 

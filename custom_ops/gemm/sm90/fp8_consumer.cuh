@@ -6,7 +6,7 @@
 namespace paddle_moe {
 
 // Its options are fixed at compile time, because every instruction in the main loop shows in the time.
-template <bool kPaired, bool kUe8m0Scales>
+template <bool kPaired, bool kUe8m0Scales, bool kRowTerms>
 class Consumer {
  public:
   __device__ Consumer(const Fp8GemmProblem& problem, const TensorMaps& maps, uint8_t* shared, Control& control,
@@ -56,7 +56,8 @@ class Consumer {
     task.first_row = task.alone ? 0 : warpgroup_ * kWarpgroupRows;
     task.rows = min(Uniform(item.num_rows) - task.first_row, kWarpgroupRows);
     task.overlaps = task.kind == ItemKind::kLinear && !task.alone && task.rows == kWarpgroupRows && task.blocks > 1 &&
-                    output.type == FloatType::kBf16 && !output.addend;
+                    output.type == FloatType::kBf16 && !output.addend &&
+                    !(kRowTerms && problem_.linear.terms.routed.biases);
     return task;
   }
 
@@ -68,7 +69,7 @@ class Consumer {
   __device__ __forceinline__ WarpTile TileOf(const Task& task) const {
     const int offset = warp_ % 4 * kWarpRows;
     return {Uniform(reader_.item().first_row) + task.first_row + offset, min(task.rows - offset, kWarpRows),
-            Uniform(reader_.item().column_tile)};
+            Uniform(reader_.item().column_tile), kRowTerms ? Uniform(reader_.item().group) : 0};
   }
 
   // A barrier tells only two phases apart, so do not pass the other warpgroup's stages before they have arrived.
@@ -99,7 +100,10 @@ class Consumer {
     TileTotals totals = {};
     float partial[64];
     WarpTile tile{};
-    const auto store = [&](int half) { linear_store().template WholeRows<Bf16>(totals, tile, half); };
+    const auto store = [&](int half) {
+      if (kRowTerms) ScaleHalf(totals, tile, problem_.linear.terms.Of(tile.group), false, half);
+      linear_store().template WholeRows<Bf16>(totals, tile, half);
+    };
     do {
       task.alone = false, task.first_row = warpgroup_ * kWarpgroupRows;  // as they are, but known to the compiler
       Operands operands = Begin(task);
@@ -195,6 +199,8 @@ class Consumer {
 
   __device__ __forceinline__ void Store(ItemKind kind, const WarpTile& tile, TileTotals& totals) {
     uint8_t* const staging = shared_ + StagingOffset(problem_.config, warp_);
+    if (const bool gated = kind == ItemKind::kGated; kRowTerms && tile.num_rows > 0)
+      ApplyTerms(totals, tile, (gated ? problem_.gated : problem_.linear).terms.Of(tile.group), gated);
     if (kind == ItemKind::kGated) {
       if (tile.num_rows > 0) StoreGated(totals, tile, problem_.gated_output, problem_.gated.column_tiles, staging);
     } else if (tile.num_rows > 0) {

@@ -11,8 +11,42 @@ namespace paddle_moe {
 using TileTotals = float[2][64];
 
 struct WarpTile {
-  int first_row, num_rows, column_tile;
+  int first_row, num_rows, column_tile, group;
 };
+
+// Of half of a tile, in gate, up or a linear product's matrix.
+__device__ __forceinline__ int FirstWeightRow(const WarpTile& tile, bool gated, int half) {
+  return (gated ? tile.column_tile : 2 * tile.column_tile + half) * kScaleBlock;
+}
+
+// Totals past the last row are zeros, and any finite scale will do for them.
+__device__ __forceinline__ void ScaleHalf(TileTotals& totals, const WarpTile& tile, const GroupTerms& terms, bool gated,
+                                          int half) {
+  const int first = terms.Index(gated ? half : 0, min(FirstWeightRow(tile, gated, half), terms.rows));
+  const float2* const pairs = reinterpret_cast<const float2*>(terms.terms.scales + first) + threadIdx.x % 4;
+#pragma unroll
+  for (int j = 0; j < 16; ++j) {
+    const float2 scales = __ldg(pairs + 4 * j);
+    float* const four = &totals[half][4 * j];
+    four[0] *= scales.x, four[1] *= scales.y, four[2] *= scales.x, four[3] *= scales.y;
+  }
+}
+
+__device__ __forceinline__ void ApplyTerms(TileTotals& totals, const WarpTile& tile, const GroupTerms& terms,
+                                           bool gated) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (terms.terms.scales) ScaleHalf(totals, tile, terms, gated, half);
+    if (!terms.terms.biases) continue;
+    const int row = FirstWeightRow(tile, gated, half) + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 64; i += 2) {
+      const uint32_t rounded = PackPair<Bf16>(totals[half][i], totals[half][i + 1]);
+      const float2 sums = UnpackPair<Bf16>(AddPairs(rounded, terms.Biases(gated ? half : 0, row + i / 4 * 8)));
+      totals[half][i] = sums.x, totals[half][i + 1] = sums.y;
+    }
+  }
+}
 
 // Writes 16-byte chunks `chunk` and `chunk + 1` of all 16 rows.
 __device__ __forceinline__ void StageChunks(uint8_t* staging, int chunk, uint32_t upper_first, uint32_t lower_first,

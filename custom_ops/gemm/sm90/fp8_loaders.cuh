@@ -11,6 +11,16 @@ constexpr int kStageArrivals = 1 + 2 + kRowLoaderThreads;
 // The next tile is claimed this many blocks before the end of the current one, which covers the claim's latency.
 constexpr int kClaimLead = 4;
 
+// Into L1, since shared memory has no room for them.
+__device__ __forceinline__ void FetchTerms(const GroupTerms& own, const WorkItem& item, Control& control) {
+  own.ForTileSectors(item.kind == ItemKind::kGated, item.column_tile, [&](int half, int row) {
+    if (row < own.rows && own.terms.scales)
+      CopyAsync4(SharedAddress(control.unread + LaneIndex()), own.terms.scales + own.Index(half, row));
+    own.PrefetchBiases(half, row);
+  });
+}
+
+template <bool kRowTerms>
 __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const TensorMaps& maps, uint8_t* shared,
                                             Control& control) {
   using Hint = cute::TMA::CacheHintSm90;
@@ -41,6 +51,7 @@ __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const
       Barrier& full = control.full[ring.stage];
       ArriveIf(lane == 0 && index == max(blocks - kClaimLead, 0), control.queue.wanted);
       control.empty[ring.stage].wait(ring.phase ^ 1);
+      if (kRowTerms && index == max(blocks - kClaimLead, 0)) FetchTerms(product.terms.Of(item.group), item, control);
       if (cute::elect_one_sync()) {
         full.arrive_and_expect_tx(kWeightBytes);
         auto* const arrived = reinterpret_cast<uint64_t*>(&full);
@@ -65,6 +76,7 @@ __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const
       __syncwarp();
     }
   });
+  if (kRowTerms) CommitCopies(), WaitForCopies<0>();
 }
 
 class RowLoader {

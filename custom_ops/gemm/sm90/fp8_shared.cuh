@@ -54,6 +54,7 @@ struct Control {
   Barrier loaded[kQueueSlots];   // the item's last stage has arrived
   Barrier claimed[kClaimSlots];  // the first block of a pair has passed its claim on
   int claims[kClaimSlots];
+  uint32_t unread[32];  // where copies end that only bring their source into L1
 };
 
 // Shared memory holds the stages (weights, then rows), the consumer warps' staging buffers, and the Control.

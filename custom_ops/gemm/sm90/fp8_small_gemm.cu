@@ -198,7 +198,7 @@ class SmallTile {
     sliced() ? cute::cluster_sync() : cutlass::arch::NamedBarrier::sync(kSumThreads, 0);
     const int offset = threadIdx.x % kQuads * 4, column = first_column_ + offset;
     const int rows = column < output.columns ? min(problem_.rows.num_rows - first_row_, ring_.tile_rows) : 0;
-    const auto store_rows = [&](FloatType type, bool adds, int slices) {
+    const auto store_rows = [&](FloatType type, const float* scales, bool adds, int slices) {
 #pragma unroll
       for (int first = 0; first < kTileRows; first += kSumThreads / kQuads) {
         const int row = first + threadIdx.x / kQuads;
@@ -217,6 +217,11 @@ class SmallTile {
             pairs[0].x += term.x, pairs[0].y += term.y, pairs[1].x += term.z, pairs[1].y += term.w;
         }
         if (row >= rows) continue;
+        if (scales) {
+          const float4 factors = __ldg(reinterpret_cast<const float4*>(scales + column));
+          pairs[0] = {pairs[0].x * factors.x, pairs[0].y * factors.y},
+          pairs[1] = {pairs[1].x * factors.z, pairs[1].y * factors.w};
+        }
 #pragma unroll
         for (int i = 0; i < 2 && adds; ++i) {
           const float2 term = LoadPair(output.addend, (first_row_ + row) * output.addend_row_stride + column + 2 * i,
@@ -234,8 +239,9 @@ class SmallTile {
       }
     };
     // The usual case has no branches between its stores.
-    if (output.type == FloatType::kBf16 && !output.addend && !sliced()) return store_rows(FloatType::kBf16, false, 1);
-    store_rows(output.type, output.addend, sliced() ? ring_.slices : 1);
+    if (output.type == FloatType::kBf16 && !output.addend && !sliced() && !problem_.weights.row_scales)
+      return store_rows(FloatType::kBf16, nullptr, false, 1);
+    store_rows(output.type, problem_.weights.row_scales, output.addend, sliced() ? ring_.slices : 1);
     if (sliced()) MeetCluster();  // The others may still be reading this block's sums.
 #endif
   }

@@ -62,10 +62,10 @@ __device__ __forceinline__ void Load(const PackedDenseProblem& problem, const CU
       uint8_t* const stage = stages.memory + ring.stage * stages.bytes;
       Barrier& full = stages.full[ring.stage];
       stages.empty[ring.stage].wait(ring.phase ^ 1);
-      full.arrive_and_expect_tx(stages.bytes);
+      full.arrive_and_expect_tx(stages.bytes - StageRowsOffset(kSlabBytes) + kSlabBytes);
       CopyBulk(stage, slabs + int64_t{step} * kSlabBytes, kSlabBytes, full, hint);
       cute::SM90_TMA_LOAD_2D::copy(&input, reinterpret_cast<uint64_t*>(&full), uint64_t(Hint::EVICT_NORMAL),
-                                   stage + kSlabBytes, step * kStepDepth, tile.first_row);
+                                   stage + StageRowsOffset(kSlabBytes), step * kStepDepth, tile.first_row);
     }
   });
 }

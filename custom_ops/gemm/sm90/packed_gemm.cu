@@ -95,6 +95,10 @@ class Warp {
         CopyAsync4(SharedAddress(pipeline_.scales[slot] + row),
                    group.Scale(item.panel * kPanelRowPairs + row / 2, row % 2));
       }
+      if (const ProductTerms& terms = problem_.phases[phase].terms; terms.routed.biases) {
+        const GroupTerms own = terms.Of(item.group);
+        own.ForTileSectors(phase == 0, item.panel, [&](int half, int row) { own.PrefetchBiases(half, row); });
+      }
       const int num_rows = Uniform(item.num_rows);
       if (num_rows <= 16) return Gather<2>(item, phase, num_rows);
       if (num_rows <= 40) return Gather<5>(item, phase, num_rows);
@@ -110,8 +114,10 @@ class Warp {
       // The lane's first row pair in the panel, and where its results go. For the SwiGLU to come out in WGMMA's order
       // in whole sectors, a warp takes four channels of every sixteen.
       const bool reordered = phase == 0 && !problem_.plain_order;
-      const int row_pair =
-          reordered ? warp / 4 * 64 + lane_ / 8 * 16 + warp % 4 * 4 + lane_ / 4 % 2 * 2 : 16 * warp + lane_ / 4 * 2;
+      const auto row_pair_of = [&](int lane) {
+        return reordered ? warp / 4 * 64 + lane / 8 * 16 + warp % 4 * 4 + lane / 4 % 2 * 2 : 16 * warp + lane / 4 * 2;
+      };
+      const int row_pair = row_pair_of(lane_);
       const int place = reordered ? 16 * warp + lane_ / 4 % 2 * 8 + lane_ / 8 * 2 : row_pair;
       const float* const scales = pipeline_.scales[slot] + 2 * row_pair;
       Results results;
@@ -124,6 +130,11 @@ class Warp {
 #undef PADDLE_MOE_CASE
         default:
           __builtin_unreachable();
+      }
+      if (const ProductTerms& terms = problem_.phases[phase].terms; terms.routed.biases) {
+        uint32_t lane;  // Read again, so that `row_pair` takes no register from the main loop.
+        asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+        AddBiases(terms.Of(item.group), phase, first_row_pair + row_pair_of(lane), results);
       }
       Store(item, phase, num_rows, first_row_pair + place, results);
     });
@@ -168,7 +179,8 @@ class Warp {
     for (int left = steps; left > 0; left -= 2) {
 #pragma unroll
       for (int step = 0; step < 2; ++step, ring_.Advance(config_.stages)) {
-        const uint32_t target = SharedAddress(Stage()) + kSlabBytes + SwizzledOffset(thread / 8, thread);
+        const uint32_t target =
+            SharedAddress(Stage()) + StageRowsOffset(kSlabBytes) + SwizzledOffset(thread / 8, thread);
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
 #pragma unroll
         for (int i = 0; i < kPasses; ++i) CopyAsync16(target + i * 8 * kRowBytes, rows[i] + step * kRowBytes);
@@ -194,6 +206,16 @@ class Warp {
 #pragma unroll
     for (int i = 0; i < kPackedMaxTileRows / 4; ++i)
       results[i] = i < kRows / 4 ? RoundRowPairs<Bf16>(LaneRow(totals, i, factors)) : uint2{};
+  }
+
+  static __device__ __forceinline__ void AddBiases(const GroupTerms& terms, int phase, int row_pair, Results& results) {
+    if (!terms.terms.biases) return;
+    const uint32_t first = terms.Biases(0, row_pair << phase),
+                   second = terms.Biases(1 - phase, (row_pair + phase) << phase);
+    const uint2 biases = phase == 1 ? uint2{first, second}
+                                    : uint2{__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
+#pragma unroll
+    for (uint2& result : results) result = {AddPairs(result.x, biases.x), AddPairs(result.y, biases.y)};
   }
 
   __device__ __forceinline__ void Store(const Item& item, int phase, int num_rows, int place,

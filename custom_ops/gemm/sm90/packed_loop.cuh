@@ -3,7 +3,8 @@
 #pragma once
 
 #include "common/hopper.cuh"
-#include "formats/bf16.cuh"
+#include "formats/packed.cuh"
+#include "gemm/plan.h"
 
 // After the header that it extends.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
@@ -43,9 +44,11 @@ struct PackedStages {
 template <typename Format, int kRows, int kTotals>
 __device__ __forceinline__ void MultiplyPanel(const PackedStages& stages, RingCursor& ring, int steps, int row_pair,
                                               float (&totals)[2][kTotals]) {
-  // bf16 is loaded straight into the registers that the products read, and so cannot be loaded ahead.
-  constexpr bool kLoadsAhead = !std::is_same_v<Format, Bf16Format>;
-  const uint64_t first_rows = SwizzledTileDescriptor(SharedAddress(stages.memory) + kSlabBytesOf<Format>);
+  // bf16 is loaded straight into the registers that the products read, and so cannot be loaded ahead. Beside the
+  // totals of the highest tiles there is no room for two of bf12's shares.
+  constexpr bool kLoadsAhead = Format::kVectors <= 2 || (Format::kVectors == 3 && kRows <= 128);
+  const uint64_t first_rows =
+      SwizzledTileDescriptor(SharedAddress(stages.memory) + StageRowsOffset(kSlabBytesOf<Format>));
   const int unit = uint32_t(row_pair) / kTileRowPairs * kUnitBytesOf<Format>;
   typename Format::Share shares[2];
   Fragments weights[2];

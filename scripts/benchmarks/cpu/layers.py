@@ -121,7 +121,9 @@ def _granite(kind: str, tokens: int) -> Work:
     ours = _forward(_granite_layer(kind), paddle.to_tensor(x[0].numpy()))
     expected = peer()[0]
     error = (torch.from_numpy(ours.call().numpy()) - expected).norm() / expected.norm()
-    assert error < (0.3 if "nvfp4" in kind else 0.1), f"{kind} differs from {PEER} by {error:.1%}"
+    assert error < (0.3 if kind.removesuffix("_w4a4") in ("nvfp4", "mxfp4", "int4") else 0.1), (
+        f"{kind} differs from {PEER} by {error:.1%}"
+    )
     return ours
 
 

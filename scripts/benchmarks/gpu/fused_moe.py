@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -45,6 +45,10 @@ UNTUNED = {
     "Qwen3-235B-A22B-TP8": (MoEConfig(4096, 192, 128, 8), [3, 700]),
 }
 WIDE = {"E256-H2048-I7168": MoEConfig(2048, 7168, 256, 8)}
+GPT_OSS = {
+    name: MoEConfig(width, width, 128, 4, swiglu_limit=7.0, hidden_act="swiglu_oai", router_bias=True, expert_bias=True)
+    for name, width in [("gpt-oss-120B", 2880), ("gpt-oss-120B-2944", 2944)]
+}
 # The mean number of experts that the recorded peers' routing touched, which sets the bytes to read.
 PEERS_TOUCHED = {
     (config, tokens): touched
@@ -57,8 +61,12 @@ OTHER_FORMATS = {
     "nvfp4": ["Qwen3-30B-A3B", *WIDE],
     "bf16": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"],
     "int8": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B", "DeepSeek-V3-TP8"],
+    "bf12": ["ERNIE-4.5-21B-A3B", "Qwen3-30B-A3B"],
+    "mxfp4": ["Qwen3-30B-A3B", *WIDE, "gpt-oss-120B"],
+    "int4": ["Qwen3-30B-A3B", *WIDE],
+    "fp8_channel": list(MODELS),
 }
-WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16}
+WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "nvfp4": 9 / 16, "bf12": 3 / 2, "mxfp4": 17 / 32, "int4": 37 / 64}
 E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP4_MULTIPLIERS = 6 / 2688, 16 / 2688  # the range of the tokens and of the SwiGLU's output
 SAMPLED_ROWS = 64
@@ -96,8 +104,13 @@ def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "au
         gate_up, down = _normal(config.num_experts, 2 * width, hidden), _normal(config.num_experts, hidden, width)
         shared = (_normal(2 * shared_width, hidden), _normal(hidden, shared_width)) if shared_width else (None, None)
         scales = paddle.to_tensor(FP4_MULTIPLIERS, "float32") if FORMATS[name].calibrated else None
+        biases: dict[str, Any] = {"router_bias": _normal(config.num_experts)} if config.router_bias else {}
+        if config.expert_bias:
+            biases |= {"gate_up_bias": _normal(*gate_up.shape[:2]), "down_bias": _normal(*down.shape[:2])}
         layers.append(
-            FusedMoE.from_weights(config, router, gate_up, down, None, shared[0], shared[1], scales, name, backend)
+            FusedMoE.from_weights(
+                config, router, gate_up, down, None, shared[0], shared[1], scales, name, backend, **biases
+            )
         )
     return layers[:count]
 
@@ -141,24 +154,51 @@ def round_rows(rows: torch.Tensor, name: str = "fp8", product: int = 0) -> torch
     return ((blocks * 448 / amax).to(torch.float8_e4m3fn).float() * (amax / 448)).flatten(1)[:, : rows.shape[1]]
 
 
+def _nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
+
+
 def dequantize(name: str, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+    def by_group(values: torch.Tensor) -> torch.Tensor:
+        return values.float().repeat_interleave(32, 1)[:, : 2 * codes.shape[1]]
+
+    if name == "fp8_channel":
+        return codes.view(torch.float8_e4m3fn).float() * scales[0][:, None]
+    if name == "mxfp4":
+        return torch.tensor(E2M1, device="cuda")[_nibbles(codes)] * (by_group(scales[0]) - 127).exp2()
+    if name == "int4":
+        values = (_nibbles(codes) - by_group(scales[2])) * by_group(scales[0].bfloat16())
+        return values.bfloat16().float() * scales[1][:, None]
+    if name == "bf12":
+        runs = codes.unflatten(1, (-1, 24))
+        fractions, exponents = runs[..., :16].flatten(1), _nibbles(runs[..., 16:]).flatten(1)
+        magnitudes = ((fractions & 127) + 128 * (exponents > 0)) * (exponents.clamp(min=1) - 22.0).exp2()
+        return torch.where(fractions > 127, -magnitudes, magnitudes) * scales[0][:, None]
     if name.startswith("fp8"):
         expanded = scales[0].repeat_interleave(128, 0).repeat_interleave(128, 1)
         return codes.view(torch.float8_e4m3fn).float() * expanded[: codes.shape[0], : codes.shape[1]]
     if name.startswith("nvfp4"):
-        values = torch.tensor(E2M1, device="cuda")[torch.stack([codes & 15, codes >> 4], 2).flatten(1).int()]
+        values = torch.tensor(E2M1, device="cuda")[_nibbles(codes)]
         return values * (scales[0].view(torch.float8_e4m3fn).float() * scales[1]).repeat_interleave(16, 1)
     return codes.float() * (scales[0][:, None] if scales else 1)
 
 
-def apply_expert(x: torch.Tensor, tensors: list[torch.Tensor], name: str = "fp8") -> torch.Tensor:
-    """The format's result for `x`, stacked on the float32 one."""
+def apply_expert(
+    x: torch.Tensor, tensors: list[torch.Tensor], name: str = "fp8", biases: Sequence[torch.Tensor] = ()
+) -> torch.Tensor:
+    """The format's result for `x`, stacked on the float32 one. With `biases`, the expert is gpt-oss's."""
+
+    def finished(sums: torch.Tensor, bias: torch.Tensor | float) -> torch.Tensor:
+        return torch.stack([(sums[0].bfloat16() + bias).float(), sums[1] + bias])
+
+    gate_bias, up_bias, down_bias = (*biases[0].chunk(2), biases[1]) if biases else (0.0, 0.0, 0.0)
     split = len(tensors) // 2
     halves = (dequantize(name, *half) for half in zip(*(tensor.chunk(2) for tensor in tensors[:split]), strict=True))
     gate, up = (torch.stack([round_rows(x, name), x]) @ half.T for half in halves)
-    hidden = (F.silu(gate[0].bfloat16().float()) * up[0].bfloat16().float()).bfloat16().float()
-    output = torch.stack([round_rows(hidden, name, 1), F.silu(gate[1]) * up[1]]) @ dequantize(name, *tensors[split:]).T
-    return torch.stack([output[0].bfloat16().float(), output[1]])
+    gate, up = finished(gate, gate_bias), finished(up, up_bias)
+    hidden = F.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1) if biases else F.silu(gate) * up
+    hidden = torch.stack([round_rows(hidden[0].bfloat16().float(), name, 1), hidden[1]])
+    return finished(hidden @ dequantize(name, *tensors[split:]).T, down_bias)
 
 
 def sample_results(
@@ -171,8 +211,9 @@ def sample_results(
     keys, sums = Experts.names(FORMATS[name]), torch.zeros(2, *x.shape, device="cuda")
     for expert in ids.unique().tolist():
         taken, slots = (ids == expert).nonzero(as_tuple=True)
+        biases = [state[key][expert] for key in ("up_gate_proj_bias", "down_proj_bias") if key in state]
         sums[:, taken] += weights[taken, slots, None] * apply_expert(
-            x[taken], [state[key][expert] for key in keys], name
+            x[taken], [state[key][expert] for key in keys], name, biases
         )
     if whole and layer.config.shared_intermediate_size:
         sums += apply_expert(x, [state[f"shared_experts.{key}"] for key in keys], name)
@@ -279,11 +320,15 @@ def cases() -> Iterator[Case]:
     for model, (config, counts) in UNTUNED.items():
         for tokens in counts:
             yield Case(f"untuned-fp8/{model}/{tokens}", functools.partial(_run, config, tokens))
+    for model, config in GPT_OSS.items():
+        for tokens in (1, 128, 2048):
+            yield Case(f"untuned-fp8/{model}/{tokens}", functools.partial(_run, config, tokens))
     for name, models in OTHER_FORMATS.items():
         for model in models:
             for tokens in TOKENS:
                 yield Case(
-                    f"layer-{name}/{model}/{tokens}", functools.partial(_run, (MODELS | WIDE)[model], tokens, name=name)
+                    f"layer-{name}/{model}/{tokens}",
+                    functools.partial(_run, (MODELS | WIDE | GPT_OSS)[model], tokens, name=name),
                 )
     # SGLang's NVFP4 benchmark on the B200, and DeepSeek's experts, which are those turned round.
     for model, config in (WIDE | {"E256-H7168-I2048": UNTUNED["DeepSeek-V3"][0]}).items():

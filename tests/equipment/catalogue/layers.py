@@ -18,7 +18,11 @@ from tests.equipment.played_ranks import group_of_twins
 from tests.equipment.tolerances import FLOAT32, FP4_STEP, FP8_STEP, HALF
 
 FLOAT_TYPES = (BF16, np.float16, np.float32)
-TOLERANCES = dict.fromkeys(FORMATS, HALF) | {"fp8": FP8_STEP, "fp8_ue8m0": FP8_STEP, "nvfp4_w4a4": FP4_STEP}
+TOLERANCES = (
+    dict.fromkeys(FORMATS, HALF)
+    | dict.fromkeys(["fp8", "fp8_ue8m0", "fp8_channel"], FP8_STEP)
+    | {"nvfp4_w4a4": FP4_STEP}
+)
 
 
 def _config(
@@ -55,6 +59,15 @@ def _float_weights(dice, config, weight_format):
     }
     if width := config.shared_intermediate_size:
         weights |= {"shared_gate_up": matrices(2 * width, hidden), "shared_down": matrices(hidden, width)}
+    if config.router_bias:
+        weights["router_bias"] = dice.normal(count)
+    if config.shared_gate:
+        weights["shared_gate"] = matrices(1, hidden)
+    if config.expert_bias:
+        weights |= {
+            "gate_up_bias": dice.normal(count, 2 * config.intermediate_size),
+            "down_bias": dice.normal(count, hidden),
+        }
     if FORMATS[weight_format].calibrated:
         weights["activation_scales"] = np.float32([7 / 2688, 20 / 2688])
     return weights
@@ -95,7 +108,21 @@ def _choices(dice, tokens, config):
 @entry("FusedMoE", weight_format=SM100_FORMATS, backend=["sm100"])
 @entry("FusedMoE", weight_format=FORMATS, backend=GPU_BACKENDS)
 def _forward(dice, weight_format):
+    return _forward_call(dice, _config(dice), weight_format)
+
+
+@entry("FusedMoE.options", weight_format=["fp8_channel", "mxfp4"], backend=GPU_BACKENDS)
+def _options(dice, weight_format):
     config = _config(dice)
+    options = {name: dice.flag(name) for name in ("router_bias", "expert_bias", "shared_gate")}
+    options["shared_gate"] &= config.shared_intermediate_size > 0
+    options["scoring"] = dice.pick("other_scoring", config.scoring, "sqrtsoftplus")
+    options["group_scoring"] = dice.pick("group_scoring", "best_two", "best")
+    options["hidden_act"] = dice.pick("hidden_act", "swiglu", "swiglu_oai")
+    return _forward_call(dice, dataclasses.replace(config, **options), weight_format)
+
+
+def _forward_call(dice, config, weight_format):
     layers = _layers(config, weight_format, routes=True)
 
     def bind(device):
