@@ -11,6 +11,7 @@ import numpy as np
 from paddle_moe.checks import check_int, check_positive
 
 MAX_INT64 = (1 << 63) - 1
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Options:
         _check_number("top_p", self.top_p, 0, 1)
         check_int("top_k", self.top_k, -1, MAX_INT64)  # Engines write no limit as 0 or as -1.
         _check_number("min_p", self.min_p, 0, 1)
+        _check_number("repetition_penalty", self.repetition_penalty)
         check_positive("repetition_penalty", self.repetition_penalty)
         _check_number("presence_penalty", self.presence_penalty)
         _check_number("frequency_penalty", self.frequency_penalty)
@@ -72,8 +74,8 @@ def sampler_seed(seed: int, prompt: np.ndarray, sample: int) -> int:
 def _check_number(name: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, not {value}")
+    if not abs(value) <= _MAX_FLOAT32:  # also NaN
+        raise ValueError(f"{name} must be finite in float32, not {value}")
     if not least <= value <= most:
         accepted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {accepted}, not {value}")

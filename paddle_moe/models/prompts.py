@@ -30,13 +30,15 @@ def encode(name: str, prompt: Any, tokenizer: Tokenizer, vocab_size: int, chat_o
             prompt = tokenizer.encode(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             prompt = tokenizer.encode_chat([_as_message(message) for message in prompt], chat_options)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: it has {error.object[error.start]!a}") from error
     except ValueError as error:
         raise ValueError(f"{name} cannot be encoded: {error}") from error
     return as_ids(name, prompt, vocab_size, "a string, a list of chat messages or a list of token ids")
 
 
 def _as_message(given: Any) -> dict[str, Any]:
-    """With its content as a string. Many templates write anything else as nothing, and say nothing."""
+    """A copy whose content is a string, since many templates silently drop any other content."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError("each message must be a dict with a role and a content")
     content = given.get("content")

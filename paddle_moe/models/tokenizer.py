@@ -17,6 +17,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 class Tokenizer:
     def __init__(self, source: str) -> None:
+        source = os.path.expanduser(source)
         # The working folder may change before the first use.
         self._source = os.path.abspath(source) if os.path.isdir(source) else source
 
@@ -55,9 +56,12 @@ class Tokenizer:
             changed = [
                 each | {"content": f"{each.get('content')}?"} if each["role"] == role else each for each in messages
             ]
-            if self._render(changed, options) == text:
+            if self._renders_as(text, changed, options):
                 raise ValueError(f"the chat template leaves out messages with the role {role!r}")
-        return self._encode(text, add_special_tokens=False)
+        if options.get("tools") and self._renders_as(text, messages, options | {"tools": None}):
+            raise ValueError("the chat template leaves out the tools")
+        # An editor may have saved the template with a byte order mark.
+        return self._encode(text.removeprefix("\ufeff"), add_special_tokens=False)
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)
@@ -75,6 +79,12 @@ class Tokenizer:
             return self._loaded.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refuses the messages: {error}") from error
+
+    def _renders_as(self, text: str, messages: list[dict[str, Any]], options: dict[str, Any]) -> bool:
+        try:
+            return self._render(messages, options) == text
+        except ValueError:
+            return False
 
     def _find(self, name: str) -> Path | None:
         if os.path.isdir(self._source):  # It need hold no config.

@@ -82,6 +82,14 @@ def test_a_template_never_drops_a_message(tmp_path):
     assert model.encode(messages) == model.encode("ab\nc.")
     with pytest.raises(ValueError, match="leaves out messages with the role 'human'"):
         model.encode([{"role": "human", "content": "Hi"}])
+    with pytest.raises(ValueError, match="leaves out the tools"):
+        model.encode(messages, {"tools": [{"name": "a"}]})
+
+
+def test_a_template_as_windows_saves_it_gives_the_same_prompt(tmp_path):
+    backend = add_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_bytes("a\r\n{{ messages[0].content }}\r\n".encode("utf-8-sig"))
+    assert Tokenizer(str(tmp_path)).encode_chat([{"role": "user", "content": "b"}], {}) == backend.encode("a\nb").ids
 
 
 @pytest.mark.parametrize("is_in_the_config", [False, True])
