@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +22,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger().setLevel(logging.WARNING)  # Importing Paddle lowers it, which shows every HTTP request.
     try:
         COMMANDS[args.command].run(args)
+    except KeyboardInterrupt as stop:
+        print(printable(f"Stopped. {stop}".strip()), file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return 128 + signal.SIGPIPE
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         print(printable(f"paddle-moe: {error}"), file=sys.stderr)
         return 1

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from paddle_moe import Completion
 from paddle_moe.models.options import NAMES, Options
 
-# Fields that look like options. Taken for the user's own, they would change nothing, and say nothing.
+# Fields that look like options. If they passed as the user's own data, they would be ignored without a word.
 _REFUSED = {
     **dict.fromkeys(("n", "stop", "logprobs"), "holds for all lines, so give it to the command instead"),
     **dict.fromkeys(("stop_token_ids", "ignore_eos"), "is an option of CausalLM.generate, and not of this command"),
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), 'is called "max_tokens" here'),
+    **dict.fromkeys(("system", "system_prompt"), 'must be given in "messages", with the role "system"'),
+    "enable_thinking": 'must be given in "chat_options"',
     "chat_template_kwargs": 'is called "chat_options" here',
 }
 # JSON allows these bare, but they would end a line for some readers, drive a terminal, or not be UTF-8.
@@ -33,24 +35,24 @@ class Request(NamedTuple):
 
 def read_requests(path: Path, defaults: dict[str, Any]) -> list[Request]:
     requests = []
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            numbered = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be UTF-8: {error}") from error
-    for number, line in numbered:
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            requests.append(_request(number, json.loads(line), defaults))
+            if (text := line.decode("utf-8-sig")).strip():
+                requests.append(_request(number, json.loads(text), defaults))
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path}, line {number}: the line is cut off, or is not UTF-8 ({error.reason})") from error
         except json.JSONDecodeError as error:
-            cause = f"{error.msg} (column {error.colno}). Each line must be a whole JSON object."
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}. Each line must be a whole JSON object."
             raise ValueError(f"{path}, line {number}: {cause}") from error
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, line {number}: {error}") from error
     return requests
 
 
-def _request(line: int, fields: Any, defaults: dict[str, Any]) -> Request:
-    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
+def _request(line: int, given: Any, defaults: dict[str, Any]) -> Request:
+    # A table that is saved as JSON lines has null in its empty cells.
+    fields = {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if ("prompt" in fields) == ("messages" in fields):
         raise ValueError('each line must be an object with either "prompt" or "messages"')
     if refused := [key for key in _REFUSED if key in fields]:
         raise ValueError(f'"{refused[0]}" {_REFUSED[refused[0]]}')
@@ -58,7 +60,7 @@ def _request(line: int, fields: Any, defaults: dict[str, Any]) -> Request:
     if not isinstance(chat_options := fields.get("chat_options") or {}, dict):
         raise ValueError(f'"chat_options" must be an object, not {chat_options!r}')
     tools = {"tools": fields["tools"]} if fields.get("tools") else {}
-    return Request(line, fields, fields.get("prompt", fields.get("messages")), options, tools | chat_options)
+    return Request(line, given, fields.get("prompt", fields.get("messages")), options, tools | chat_options)
 
 
 class AnswerFile:

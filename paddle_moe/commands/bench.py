@@ -21,11 +21,11 @@ TOKENS = [1, 8, 32, 128, 512, 2048, 8192]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     layer = parser.add_mutually_exclusive_group(required=True)
-    layer.add_argument("--model", help="a checkpoint folder or hub id; only its config.json is read")
+    layer.add_argument("--model", help="a checkpoint folder or hub id; its weights are not read")
     layer.add_argument("--shape", type=int, nargs=4, metavar=("HIDDEN", "INTERMEDIATE", "EXPERTS", "TOP_K"))
     one = parser.add_argument_group("one layer in FP8")
     one.add_argument("--layer", action="store_true", help="time one MoE layer of --model; --tokens implies it")
-    one.add_argument("--tokens", type=int, nargs="+", help=f"in a call (default: {' '.join(map(str, TOKENS))})")
+    one.add_argument("--tokens", type=int, nargs="+", help=f"tokens in a call (default: {' '.join(map(str, TOKENS))})")
     bench_model.add_arguments(parser)
 
 

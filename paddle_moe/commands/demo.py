@@ -9,6 +9,7 @@ import paddle
 
 from paddle_moe import FusedMoE, MoEConfig, checkpoints, extension, timing
 from paddle_moe.backends import cpu
+from paddle_moe.checkpoints.layer import moe_blocks
 from paddle_moe.checks import check_int
 from paddle_moe.commands.info import describe_device
 from paddle_moe.reference import moe
@@ -18,7 +19,7 @@ BUILT_IN = MoEConfig(hidden_size=512, intermediate_size=256, num_experts=16, top
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a checkpoint folder or hub id; by default, a small random layer")
-    parser.add_argument("--layer", type=int, default=0, help="the model's decoder layer (default: 0)")
+    parser.add_argument("--layer", type=int, help="the model's decoder layer (default: the first with experts)")
     parser.add_argument("--tokens", type=int, default=64, help="how many random tokens to run (default: 64)")
 
 
@@ -50,8 +51,11 @@ def run(args: argparse.Namespace) -> None:
     check_int("--tokens", args.tokens, 1)
     generator = np.random.default_rng(0)
     if args.model:
-        layer = FusedMoE.from_pretrained(args.model, args.layer, weight_format="fp8")
-        float_expert = checkpoints.open_layer(args.model, args.layer).float_expert
+        index = min(moe_blocks(checkpoints.CheckpointFiles(args.model))) if args.layer is None else args.layer
+        layer = FusedMoE.from_pretrained(args.model, index, weight_format="fp8")
+        float_expert = checkpoints.open_layer(args.model, index).float_expert
+    elif args.layer is not None:
+        raise ValueError("--layer needs --model")
     else:
         count, hidden, width = BUILT_IN.num_experts, BUILT_IN.hidden_size, BUILT_IN.intermediate_size
         router = _normal(generator, count, hidden, deviation=hidden**-0.5)

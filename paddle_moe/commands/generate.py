@@ -9,27 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from paddle_moe import CausalLM, Completion
+from paddle_moe.checkpoints import CheckpointFiles
 from paddle_moe.checks import check_int
 from paddle_moe.commands.answers import AnswerFile, read_requests
-from paddle_moe.commands.terminal import printable
+from paddle_moe.commands.terminal import printable, progress_bar
 from paddle_moe.formats import FORMATS
 from paddle_moe.layers.linear import LINEAR_FORMATS
 from paddle_moe.models import options
+from paddle_moe.models.tokenizer import Tokenizer
 
 _DEFAULTS = {name: value.default for name, value in inspect.signature(CausalLM.generate).parameters.items()}
 _HELP = {
-    "max_tokens": "in an answer",
-    "temperature": "0 takes the most likely token",
-    "top_p": "1 is no limit",
-    "top_k": "0 is no limit",
-    "min_p": "0 is no limit",
-    "repetition_penalty": "1 is none",
-    "presence_penalty": "0 is none",
-    "frequency_penalty": "0 is none",
-    "seed": "makes the answers repeat",
+    "max_tokens": "the most tokens in an answer",
+    "temperature": "higher is more random; 0 takes the most likely token",
+    "top_p": "draw from the likeliest tokens whose probabilities add up to this; 1 is no limit",
+    "top_k": "draw from this many of the likeliest tokens; 0 is no limit",
+    "min_p": "leave out tokens with less than this share of the top probability; 0 is no limit",
+    "repetition_penalty": "above 1, tokens of the prompt and the answer are less likely to come again",
+    "presence_penalty": "subtracted from the logit of each token that is already in the answer",
+    "frequency_penalty": "the same, for each time that the token is in the answer",
+    "seed": "the same seed gives the same answers",
 }
 
 
@@ -49,10 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("-n", type=int, default=1, help="answers to each line of --input (default: 1)")
     sampling.add_argument("--logprobs", action="store_true", help="write each token's log-probability to --output")
     model = parser.add_argument_group("model")
-    model.add_argument("--format", choices=FORMATS, help="of the experts (default: as stored)")
-    model.add_argument("--dense-format", choices=LINEAR_FORMATS, help="of the other products (default: as stored)")
-    model.add_argument("--max-length", type=int, help="of a prompt and its answer (default: the model's)")
-    model.add_argument("--tokenizer", help="a folder or hub id (default: MODEL)")
+    model.add_argument("--format", choices=FORMATS, help="the experts' weight format (default: as stored)")
+    model.add_argument("--dense-format", choices=LINEAR_FORMATS, help="the other weights' format (default: as stored)")
+    model.add_argument("--max-length", type=int, help="the most tokens in a prompt and its answer together")
+    model.add_argument("--tokenizer", help="a folder or hub id with a tokenizer.json (default: MODEL)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,6 +61,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("give either a PROMPT or --input")
     if bool(args.input) != bool(args.output):
         raise ValueError("--input and --output go together")
+    if args.prompt and not any(args.prompt):  # as from a shell variable that is not set
+        raise ValueError("PROMPT is empty")
     if args.prompt and (args.n != 1 or args.logprobs):
         raise ValueError("-n and --logprobs need --input and --output")
     defaults = {name: getattr(args, name) for name in options.NAMES}
@@ -68,15 +71,17 @@ def run(args: argparse.Namespace) -> None:
     if "" in args.stop:
         raise ValueError("--stop must not be empty")
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    try:
-        (_stream_one if args.prompt else _answer_file)(args, defaults, console)
-    except KeyboardInterrupt:
-        console.print("Stopped." + (f" The same command goes on from the answers in {args.output}." * bool(args.input)))
-        sys.exit(130)
+    (_stream_one if args.prompt else _answer_file)(args, defaults, console)
 
 
-def _load(args: argparse.Namespace, console: Console) -> CausalLM:
-    with Progress(console=console, transient=True) as progress:
+def _load(args: argparse.Namespace, prompts: list[Any], console: Console) -> CausalLM:
+    if not all(isinstance(prompt, list) and all(isinstance(each, int) for each in prompt) for prompt in prompts):
+        source = args.tokenizer or CheckpointFiles(args.model).source
+        if not Tokenizer(source).exists:  # The weights can take minutes to load.
+            raise ValueError(
+                f"{source} has no tokenizer.json. Use --tokenizer to name a folder or hub id that has one."
+            )
+    with progress_bar(console) as progress:
         task = progress.add_task("Loading", total=None)
         return CausalLM.from_pretrained(
             *(args.model, args.format, args.dense_format, args.max_length),
@@ -94,7 +99,7 @@ def _stream_one(args: argparse.Namespace, defaults: dict[str, Any], console: Con
     def show(_: int, text: str) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    model = _load(args, console)
+    model = _load(args, args.prompt, console)
     prompt, start = _as_prompt(" ".join(args.prompt), model, args.raw), time.perf_counter()
     try:
         completions = model.generate([prompt], **defaults, stop=args.stop, on_text=show)
@@ -117,7 +122,7 @@ def _answer_file(args: argparse.Namespace, defaults: dict[str, Any], console: Co
     with AnswerFile(args.output, requests, _settings(args)) as answers:
         if not (todo := [request for request in requests if not answers.has(request)]):
             return console.print(f"{args.output} has the answers to all {len(requests)} lines.")
-        model = _load(args, console)
+        model = _load(args, [request.prompt for request in todo], console)
         prompts = []
         for request in todo:
             try:
@@ -125,8 +130,8 @@ def _answer_file(args: argparse.Namespace, defaults: dict[str, Any], console: Co
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{args.input}, line {request.line}: {error}") from error
         samples: list[list[Completion]] = [[] for _ in todo]
-        start, columns = time.perf_counter(), (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=console, transient=True) as progress:
+        start = time.perf_counter()
+        with progress_bar(console) as progress:
             task = progress.add_task("Generating", total=len(requests), completed=len(requests) - len(todo))
 
             def keep(completion: Completion) -> None:
@@ -137,7 +142,10 @@ def _answer_file(args: argparse.Namespace, defaults: dict[str, Any], console: Co
 
             own: dict[str, Any] = {name: [getattr(request.options, name) for request in todo] for name in options.NAMES}
             shared = {"n": args.n, "stop": args.stop, "logprobs": args.logprobs}
-            completions = model.generate(prompts, **own, **shared, on_finish=keep)
+            try:
+                completions = model.generate(prompts, **own, **shared, on_finish=keep)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(f"Run the same command to go on from the answers in {args.output}.") from None
     _report(completions, time.perf_counter() - start, console)
 
 

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator
 
 from rich import filesize
-from rich.progress import Progress
+from rich.console import Console
 
 from paddle_moe.checkpoints.export import WRITTEN_FORMATS
 from paddle_moe.checkpoints.writer import Quantizer
+from paddle_moe.commands.terminal import progress_bar
 
 # What a closed terminal, a keyboard or a job scheduler ends a process with. Ctrl-C already raises an exception.
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -46,7 +47,7 @@ def _exiting_on_signals() -> Iterator[None]:
 def run(args: argparse.Namespace) -> None:
     quantizer = Quantizer(args.source, args.format)
     num_experts = sum(len(layer.block.experts) for layer in quantizer.layers.values())
-    with _exiting_on_signals(), Progress(transient=True) as progress:
+    with _exiting_on_signals(), progress_bar(Console()) as progress:
         task = progress.add_task(f"Quantising to {args.format}", total=num_experts)
         size = quantizer.write(
             args.dest,

@@ -318,8 +318,8 @@ def fill_the_disk():
 @pytest.mark.parametrize(
     ("event", "outcome"),
     [
-        (fill_the_disk, None),
-        (lambda: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
+        (fill_the_disk, 1),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), 130),
         (lambda: os.kill(os.getpid(), signal.SIGTERM), SystemExit),
         (lambda: os.kill(os.getpid(), signal.SIGHUP), SystemExit),
     ],
@@ -330,11 +330,11 @@ def test_an_interrupted_run_leaves_the_old_checkpoint(source, tmp_path, monkeypa
     assert quantize(source, dest) == 0
     before = {path: path.read_bytes() for path in dest.iterdir()}
     monkeypatch.setattr(safetensors.paddle, "save_file", lambda *arguments: (save(*arguments), event()))
-    if outcome:
+    if outcome is SystemExit:
         with pytest.raises(outcome):
             quantize(source, dest, "--format", "nvfp4", "--overwrite")
     else:
-        assert quantize(source, dest, "--format", "nvfp4", "--overwrite") == 1
+        assert quantize(source, dest, "--format", "nvfp4", "--overwrite") == outcome
     assert set(tmp_path.iterdir()) == {source, dest}
     assert {path: path.read_bytes() for path in dest.iterdir()} == before
 
@@ -359,8 +359,7 @@ def test_an_interrupted_swap_is_undone(source, tmp_path, monkeypatch, moves):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        quantize(source, tmp_path / "dest", "--format", "nvfp4", "--overwrite")
+    assert quantize(source, tmp_path / "dest", "--format", "nvfp4", "--overwrite") == 130
     assert files_under(tmp_path) == before
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+from unittest import mock
 
 import paddle
 import pytest
@@ -48,7 +49,7 @@ def test_one_answer_is_streamed(folder, device, capsys, raw):
     options = ["--seed", "3", "--max-tokens", "20", "--format", "int8", *["--raw"] * raw]
     assert cli.main(["generate", str(folder), *options, "Why", "is it"]) == 0
     printed = capsys.readouterr()
-    assert printed.out == expected.text + "\n" and re.search(r"20 tokens in .* tokens a second", printed.err)
+    assert printed.out == expected.text + "\n" and re.match(r"20 tokens in .* tokens a second", printed.err)
 
 
 def test_the_model_s_text_cannot_drive_a_terminal(folder, monkeypatch, capsys):
@@ -69,7 +70,33 @@ def test_a_file_is_answered_in_order(folder, job, tmp_path):
     assert [answer for line in lines for answer in line["answers"]] == answers
 
 
-def test_a_stopped_job_keeps_its_answers_and_goes_on(job, tmp_path, monkeypatch):
+def test_an_empty_cell_counts_as_a_missing_field(job, tmp_path):
+    request = {"prompt": "Hi", "messages": None, "seed": None, "max_tokens": None, "stop": None}
+    lines = [json.dumps(each).encode("utf-8-sig") for each in ({"prompt": "Hi"}, request)]  # two files, joined
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
+    assert job() == 0
+    first, second = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
+    assert second["request"] == request and second["answers"] == first["answers"]
+
+
+def test_a_missing_tokenizer_is_named_before_the_weights_load(tmp_path, capsys):
+    shutil.copy(folder_of("smooth") / "config.json", tmp_path)
+    assert cli.main(["generate", str(tmp_path), "Hi"]) == 1 and "Use --tokenizer" in capsys.readouterr().err
+    (tmp_path / "in").write_text('{"prompt": [5, 6], "max_tokens": 1}')
+    files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+    assert cli.main(["generate", str(folder_of("smooth")), *files]) == 0
+
+
+def test_a_reader_may_close_the_pipe(folder, monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert cli.main(["generate", str(folder), "Hi"]) == 141
+    assert not capsys.readouterr().err
+
+
+def test_a_stopped_job_keeps_its_answers_and_goes_on(job, tmp_path, monkeypatch, capsys):
     output, add, added = tmp_path / "out.jsonl", AnswerFile.add, []
     assert job() == 0
     expected = output.read_bytes()
@@ -80,8 +107,7 @@ def test_a_stopped_job_keeps_its_answers_and_goes_on(job, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(AnswerFile, "add", add_one)
-    with pytest.raises(SystemExit, match="130"):
-        job()
+    assert job() == 130 and capsys.readouterr().err.splitlines()[-1].startswith("Stopped. Run the same command")
     assert output.read_bytes() == expected.splitlines(True)[1]
     with output.open("ab") as file:
         file.write(expected[:30])  # as when it is killed in the middle of a line
@@ -185,19 +211,33 @@ def test_another_file_is_never_overwritten(job, tmp_path, capsys, content):
         ('{"prompt": "Hi", "stop": "a"}', 'line 2: "stop" holds for all lines'),
         ('{"prompt": "Hi", "max_new_tokens": 9}', 'line 2: "max_new_tokens" is called "max_tokens"'),
         ('{"prompt": "Hi", "ignore_eos": true}', 'line 2: "ignore_eos" is an option of CausalLM.generate'),
-        ('{"prompt": null}', "line 2: the prompt must be a string"),
+        ('{"prompt": "Hi", "system": "Be brief"}', 'line 2: "system" must be given in "messages"'),
+        ('{"prompt": null}', 'line 2: each line must be an object with either "prompt"'),
+        ('{"prompt": 5}', "line 2: the prompt must be a string"),
+        ('{"prompt": "H', "line 2: Unterminated string starting at column 12"),
+        ('{"prompt": "\udce4\udcb8', "line 2: the line is cut off, or is not UTF-8"),
+        ('{"prompt": "\\ud83d"}', "line 2: the prompt is not valid Unicode: it has '\\ud83d'"),
+        ('{"prompt": "Hi", "presence_penalty": 1e39}', "line 2: presence_penalty must be finite"),
         (json.dumps({"prompt": "a" * 600}), "line 2: the prompt has 602 tokens"),
     ],
 )
 def test_a_wrong_line_is_named_before_any_is_answered(job, tmp_path, capsys, line, named):
-    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "Hi"}}\n{line}\n')
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "Hi"}}\n{line}\n', errors="surrogateescape")
     assert job() == 1 and named in capsys.readouterr().err
     assert not any(path.read_bytes() for path in tmp_path.glob("out.jsonl"))
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["Hi", "--input", "a"], ["--input", "a"], ["Hi", "-n", "2"], ["Hi", "--top-p", "2"], ["Hi", "--stop", ""]],
+    [
+        [],
+        [""],
+        ["Hi", "--input", "a"],
+        ["--input", "a"],
+        ["Hi", "-n", "2"],
+        ["Hi", "--top-p", "2"],
+        ["Hi", "--stop", ""],
+    ],
 )
 def test_wrong_arguments_are_refused_before_the_model_loads(arguments, capsys):
     assert cli.main(["generate", "no such model", *arguments]) == 1
@@ -222,6 +262,19 @@ def test_a_batch_that_does_not_fit_is_not_timed(folder, monkeypatch, capsys):
     monkeypatch.setattr(Runner, "_fitting_blocks", lambda _: 8)
     assert cli.main(["bench", "--model", str(folder), "--batches", "3", "2", "--context", "100", "--prefills"]) == 0
     assert re.search(r"batch 3\W+no memory\W+decode, batch 2\W+\d", capsys.readouterr().out)
+
+
+def test_a_stopped_bench_keeps_its_rows(folder, monkeypatch, capsys):
+    monkeypatch.setattr(speed, "prefill", mock.Mock(side_effect=[0.5, KeyboardInterrupt]))
+    assert cli.main(["bench", "--model", str(folder), "--batches", "--context", "100", "--prefills", "7", "8"]) == 130
+    printed = capsys.readouterr()
+    assert len(re.findall(r"prefill of 7\W+500", printed.out)) == 1 and printed.err == "Stopped.\n"
+
+
+def test_the_demo_takes_the_first_layer_with_experts(capsys):
+    arguments = ["demo", "--model", str(folder_of("ernie")), "--tokens", "2"]
+    assert cli.main(arguments) == 0
+    assert cli.main([*arguments, "--layer", "0"]) == 1 and "layer 0 is dense" in capsys.readouterr().err
 
 
 def test_a_job_s_busy_share_is_a_share(device):
