@@ -10,7 +10,7 @@ from paddle_moe.checkpoints.encodings import KNOWN, Encoding, Part
 from paddle_moe.checkpoints.matrix import Matrix, grid
 from paddle_moe.checkpoints.methods import encodings_of
 from paddle_moe.checkpoints.weights import Weights, blaming_settings
-from paddle_moe.checks import FP8, dtype_name
+from paddle_moe.checks import FLOAT_TYPES, FP8, dtype_name
 
 _BOOKKEEPING = (".expert_usage", ".weight_shape")
 # Beside a projection, but no part of its weight: the caller reads the first, and the others are for an FP8 KV cache.
@@ -36,11 +36,19 @@ def read_checked(
 
 def refuse_strangers(weights: Weights, names: Collection[str]) -> None:
     """Any tensor that no reader took could change the result: a bias, a zero point, an adapter, a further expert."""
-    if strangers := sorted(name for name in names if not name.endswith(_BOOKKEEPING)):
-        raise ValueError(
-            f"{weights.where(strangers[0])}: {strangers[0]} has no place in the layer that the config describes, "
-            f"whose weights must be {KNOWN}"
-        )
+    for name in sorted(names):
+        if not name.endswith(_BOOKKEEPING) and not _is_idle_bias(weights, name):
+            raise ValueError(
+                f"{weights.where(name)}: {name} has no place in the layer that the config describes, "
+                f"whose weights must be {KNOWN}"
+            )
+
+
+def _is_idle_bias(weights: Weights, name: str) -> bool:
+    """Many GPTQ checkpoints have a bias of zeros beside every matrix that had none."""
+    if not name.endswith(".bias") or f"{name.removesuffix('bias')}qweight" not in weights.names:
+        return False
+    return not read_checked(weights, name, FLOAT_TYPES).numpy().any()
 
 
 class Source(NamedTuple):

@@ -1,17 +1,20 @@
 """Every family's block, against `transformers` on a checkpoint that it wrote."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.checkpoints.families import config_of
 from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
+from paddle_moe.parallel.shard import MODES
 from paddle_moe.reference import moe
-from tests.checkpoints.test_loading import assert_same_state
+from tests.checkpoints.test_loading import FP8_CONFIG, assert_same_state
 from tests.equipment import ROOT
 from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, write_tensors
 from tests.equipment.family_cases import (
@@ -24,6 +27,7 @@ from tests.equipment.family_cases import (
     moe_output,
 )
 from tests.equipment.moe_cases import array, relative_error, tensor
+from tests.equipment.played_ranks import play_well, played_groups
 
 
 def assert_agrees(stored, x, expected):
@@ -120,6 +124,42 @@ def test_gpt_oss_s_blocks_are_kept_and_have_the_values_of_transformers(tmp_path)
     assert (layer.state_dict()["up_gate_proj_weight"].numpy()[:, 256:] == ups.flatten(2).numpy()).all()
     assert relative_error(array(layer(tensor(x, "float32"))), moe_output(model, x)) < 0.01
     assert_agrees(checkpoints.open_layer(tmp_path, 1), x, moe_output(model, x))
+
+
+def test_deepseek_v4_s_release_keeps_its_mxfp4_experts_and_its_fp8_shared_one(tmp_path):
+    make_family_model("deepseek_v4").save_pretrained(tmp_path / "floats")
+    tensors, values = read_tensors(tmp_path / "floats"), {}
+    for name in [name for name in tensors if "experts." in name]:
+        rows, depth = tensors[name].shape
+        if "shared" in name:
+            codes, cells = (4 * torch.randn(rows, depth)).to(torch.float8_e4m3fn), (rows // 128, depth // 128)
+        else:
+            codes, cells = torch.randint(-128, 128, (rows, depth // 2), dtype=torch.int8), (rows, depth // 32)
+        scales = torch.randint(120, 123, cells, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+        values[name] = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+        tensors |= {name: codes, name.replace("weight", "scale"): scales}
+    write_tensors(tmp_path / "floats", read_tensors(tmp_path / "floats") | values)
+    folder = shutil.copytree(tmp_path / "floats", tmp_path / "released")
+    write_tensors(folder, {name.removeprefix("model."): value for name, value in tensors.items()})
+    edit_config(folder, expert_dtype="fp4", quantization_config=FP8_CONFIG | {"scale_fmt": "ue8m0"})
+    layer = FusedMoE.from_pretrained(folder, 1)
+    assert (layer.weight_format, layer.shared_format) == ("mxfp4", "fp8_ue8m0")
+    assert_same_state(*(FusedMoE.from_pretrained(path, 1, "bf16") for path in (folder, tmp_path / "floats")))
+
+
+@pytest.mark.parametrize("parallel", MODES)
+@pytest.mark.parametrize(
+    ("model_type", "key"), [("gpt_oss", "intermediate_size"), ("qwen3_next", "moe_intermediate_size")]
+)
+def test_ranks_load_their_parts_of_biases_and_gates(tmp_path, model_type, key, parallel):
+    model, x = make_family_model(model_type, **{key: 192}), random_tokens()
+    model.save_pretrained(tmp_path)
+    groups = played_groups(2)
+
+    def run(rank):
+        return FusedMoE.from_pretrained(tmp_path, 1, group=groups[rank], parallel=parallel)(tensor(x, "float32"))
+
+    assert max(relative_error(array(y), moe_output(model, x)) for y in play_well(groups, run)) < 0.01
 
 
 def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):

@@ -7,14 +7,19 @@ import numpy as np
 import paddle
 import pytest
 import torch
+import transformers
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.formats import FORMATS
+from paddle_moe.parallel.shard import MODES
 from tests.checkpoints.test_loading import FP8_CONFIG, MLP, assert_same_state, edit_tensors, save_fp8
 from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, run_tool, write_tensors
+from tests.equipment.model_cases import assert_same_weights, load, row_errors, their_logits
 from tests.equipment.moe_cases import array, relative_error, tokens
 from tests.equipment.op_checks import assert_same_bits
+from tests.equipment.parallel_cases import assert_agrees, batch
+from tests.equipment.played_ranks import play_well, played_groups
 
 # What each folder holds, and the error that its rounding leaves in a layer's output.
 KINDS = {
@@ -91,6 +96,47 @@ def test_a_layer_keeps_the_stored_tensors(source, name):
         assert_same_bits(layer.state_dict()[f"down_proj_{key}"][5].reshape(stored.shape), stored)
     x, widened = tokens(layer.config, 32), FusedMoE.from_pretrained(source / name, 1, "bf16")
     assert relative_error(array(layer(x)), array(widened(x))) < (0.06 if "fp8" in layer.weight_format else 0.01)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_whole_model_has_the_logits_of_its_tool_s_values(source, tmp_path, device, name):
+    is_kept = KINDS[name][0] in FORMATS
+    kind, model = KINDS[name][0] if is_kept else "bf16", load(source / name, device, None if is_kept else "bf16")
+    dense, sparse = model.decoder.layers
+    parts = dense.qkv_proj, dense.o_proj, dense.mlp.up_gate_proj, dense.mlp.down_proj, sparse.mlp
+    assert {part.weight_format for part in parts} == {kind}
+    values = {f"{stem}.weight": torch.tensor(value) for stem, value in np.load(source / name / "values.npz").items()}
+    shutil.copy(source / "config.json", tmp_path)
+    write_tensors(tmp_path, read_tensors(source) | values)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
+    ids = list(range(1, 32))
+    # FP8 rounds the activations too.
+    assert np.median(row_errors(model(ids), their_logits(theirs, ids))) < (0.12 if "fp8" in kind else 0.02)
+
+
+@pytest.mark.parametrize("parallel", MODES)
+@pytest.mark.parametrize("name", ["FP8", "W4A16_ASYM", "awq", "gptq-channel", "MXFP4A16"])
+def test_ranks_keep_their_parts_in_the_stored_kind(source, name, parallel):
+    groups, whole = played_groups(2), FusedMoE.from_pretrained(source / name, 1)
+    layers = play_well(
+        groups, lambda rank: FusedMoE.from_pretrained(source / name, 1, group=groups[rank], parallel=parallel)
+    )
+    inputs = [batch(whole.config, parallel, rank, counts=[9, 4]) for rank in range(2)]
+    for layer, x, y in zip(layers, inputs, play_well(groups, lambda rank: layers[rank](inputs[rank])), strict=True):
+        assert layer.weight_format == KINDS[name][0]
+        assert_agrees(y, whole(x))
+
+
+def test_gptq_s_biases_of_zeros_change_nothing(source, tmp_path):
+    folder, tensors = shutil.copytree(source / "gptq", tmp_path / "model"), read_tensors(source / "gptq")
+    scales = {name: value for name, value in tensors.items() if name.endswith(".scales")}
+    tensors |= {name.replace("scales", "bias"): torch.zeros_like(value[0]) for name, value in scales.items()}
+    write_tensors(folder, tensors)
+    assert_same_weights(load(folder), load(source / "gptq"))
+    for stem in PROJECTION, "model.layers.0.self_attn.o_proj":
+        write_tensors(folder, tensors | {f"{stem}.bias": torch.eye(128)[7].half()})
+        with pytest.raises(ValueError, match=f"{stem}.bias has no place"):
+            load(folder)
 
 
 def test_int8_is_kept_bit_for_bit(source):

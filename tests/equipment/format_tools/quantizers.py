@@ -1,7 +1,8 @@
 """Runs in the `quantizers` environment: `quantizers.py write|write-others|read FOLDER...`.
 
 `write` quantises each folder's model to block FP8 and NVFP4 with every tool, into FOLDER/<tool>, and `write-others`
-to the other kinds. `read` loads what we wrote. All leave the tool's own idea of layer 1's experts in `experts.npz`.
+to the other kinds, dense projections included. `read` loads what we wrote. All leave the tool's own idea of layer 1's
+experts in `experts.npz`, and all but `transformers` that of every quantised matrix in `values.npz`.
 `read` also leaves `transformers`' logits in `logits.npy`, or its error in `refusal.txt`.
 """
 
@@ -54,18 +55,28 @@ def save_fp8_experts(model, folder):
     np.savez(folder / "experts.npz", gate_up=values("gate_up_proj"), down=values("down_proj"))
 
 
-def save_experts(folder, dequantize):
+def save_dequantized(folder, dequantize):
     """`dequantize` takes the tensors of one matrix, by their last names."""
     matrices = {}
     for path in folder.glob("*.safetensors"):
         for name, value in load_file(path).items():
-            if ".layers.1." in name and ".experts." in name:
-                expert, projection, part = name.split(".")[-3:]
-                position = next(at for at, names in enumerate(PROJECTIONS) if projection in names)
-                matrices.setdefault((position, int(expert)), {})[part] = value
-    values = torch.stack([dequantize(matrices[key]).float().flatten() for key in sorted(matrices)])
+            stem, _, part = name.rpartition(".")
+            matrices.setdefault(stem, {})[part] = value
+    save_values(
+        folder, {stem: dequantize(parts).float() for stem, parts in matrices.items() if "weight_scale" in parts}
+    )
+
+
+def save_values(folder, values):
+    np.savez(folder / "values.npz", **values)
+    experts = {}
+    for stem, matrix in values.items():
+        if ".layers.1." in stem and ".experts." in stem:
+            expert, projection = stem.split(".")[-2:]
+            position = next(at for at, names in enumerate(PROJECTIONS) if projection in names)
+            experts[position, int(expert)] = matrix.flatten()
     hidden = transformers.AutoConfig.from_pretrained(folder).hidden_size
-    gate, up, down = values.chunk(3)
+    gate, up, down = torch.stack([experts[key] for key in sorted(experts)]).chunk(3)
     gate_up = torch.cat([gate, up], 1).unflatten(1, (-1, hidden))
     np.savez(folder / "experts.npz", gate_up=gate_up, down=down.unflatten(1, (hidden, -1)))
 
@@ -73,7 +84,7 @@ def save_experts(folder, dequantize):
 def save_compressed_experts(folder):
     config = QuantizationConfig.model_validate(transformers.AutoConfig.from_pretrained(folder).quantization_config)
     compressor, scheme = BaseCompressor.get_value_from_registry(config.format), config.config_groups["group_0"]
-    save_experts(folder, lambda parts: compressor.decompress(parts, scheme)["weight"])
+    save_dequantized(folder, lambda parts: compressor.decompress(parts, scheme)["weight"])
 
 
 def write_with_transformers(source, folder):
@@ -97,7 +108,7 @@ def write_with_modelopt(source, folder, recipe="NVFP4_DEFAULT_CFG"):
     model = load(source, dtype=torch.bfloat16)
     mtq.quantize(model, copy.deepcopy(getattr(mtq, recipe)), lambda model: model(torch.randint(32, (4, 32))))
     export_hf_checkpoint(model, export_dir=folder)
-    save_experts(folder, dequantize)
+    save_dequantized(folder, dequantize)
 
 
 def as_linears(experts):
@@ -135,12 +146,12 @@ def calibrate(linear):
         linear.input_scale.data.fill_(0.01)
 
 
-def write_with_compressed_tensors(source, folder, preset):
+def write_with_compressed_tensors(source, folder, preset, target=r"re:.*experts\..*proj$"):
     model = load(source, dtype=torch.bfloat16)
     for block in map(block_of, model.model.layers):
         if hasattr(block, "experts"):
             block.experts = as_linears(block.experts)
-    apply_quantization_config(model, QuantizationConfig(config_groups={preset: [r"re:.*experts\..*proj$"]}))
+    apply_quantization_config(model, QuantizationConfig(config_groups={preset: [target]}))
     for module in model.modules():
         if hasattr(module, "quantization_scheme"):
             calibrate(module)
@@ -175,8 +186,8 @@ def pack_with_gptq(linear, scales, zeros, bits, group):
 def write_packed(source, folder, pack, config):
     """Rounds each group to the nearest of its levels, and has the tool pack the result."""
     tensors, values, bits = load_file(source / "model.safetensors"), {}, config["bits"]
-    for name in [name for name in tensors if ".experts." in name]:
-        weight, stem = tensors.pop(name).float(), name.removesuffix("weight")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        weight, stem = tensors.pop(name).float(), name.removesuffix(".weight")
         cells = weight.unflatten(1, (-1, config["group_size"])) if config["group_size"] > 0 else weight[:, None]
         scales = ((cells.amax(2) - cells.amin(2)) / (2**bits - 1)).half().float()
         zeros = (-cells.amin(2) / scales).round()
@@ -184,18 +195,17 @@ def write_packed(source, folder, pack, config):
         linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
         linear.weight.data = ((levels - zeros[..., None]) * scales[..., None]).flatten(1)
         packed, values[stem] = pack(linear, scales, zeros, bits, config["group_size"])
-        tensors |= {stem + part: value.contiguous() for part, value in packed.state_dict().items()}
+        tensors |= {f"{stem}.{part}": value.contiguous() for part, value in packed.state_dict().items()}
     folder.mkdir()
     settings = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
     (folder / "config.json").write_text(json.dumps(settings))
-    save_file({f"{stem}weight": value.contiguous() for stem, value in values.items()}, folder / "model.safetensors")
-    save_experts(folder, lambda parts: parts["weight"])
+    save_values(folder, values)
     save_file(tensors, folder / "model.safetensors")
 
 
 def write_other_kinds(source):
     for preset in ("FP8", "FP8_DYNAMIC", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "MXFP4A16", "W4A8", "MXFP8A16"):
-        write_with_compressed_tensors(source, source / preset, preset)
+        write_with_compressed_tensors(source, source / preset, preset, "re:.*proj$")
     write_with_modelopt(source, source / "modelopt-fp8", "FP8_DEFAULT_CFG")
     for package in ("awq", "awq.modules.linear", "auto_gptq"):
         without_its_start(package)
