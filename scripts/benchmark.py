@@ -12,8 +12,8 @@ def parse() -> argparse.Namespace:
     job = parser.add_mutually_exclusive_group()
     job.add_argument("--out", type=Path, help="the GPU's results file; other cases' rows in it are kept")
     job.add_argument("--cpu", action="store_true", help="time on one core, into docs/benchmarks/cpu.json and cpu.md")
-    job.add_argument("--report", action="store_true", help="write the GPU's tables and plot from docs/benchmarks")
-    job.add_argument("--check", action="store_true", help="compare all the tables with the recorded results")
+    job.add_argument("--report", action="store_true", help="write the GPU's tables and plots from docs/benchmarks")
+    job.add_argument("--check", action="store_true", help="check that the tables and plots match the results")
     job.add_argument("--fetch-peers", type=Path, metavar="FOLDER", help="download the peers into a new or empty folder")
     args = parser.parse_args()
     if args.prefixes and (args.report or args.check or args.fetch_peers):

@@ -16,10 +16,10 @@ import paddle
 from benchmarks import choose
 from benchmarks.cpu import layers, operators
 from benchmarks.cpu.work import Work, normal
-from benchmarks.report import RESULTS, table
+from benchmarks.report.results import FOLDER, ROOT, table
 from paddle_moe.backends import cpu
 
-ROWS, PAGE = RESULTS / "cpu.json", RESULTS / "cpu.md"
+ROWS, PAGE = ROOT / FOLDER / "cpu.json", ROOT / FOLDER / "cpu.md"
 SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CACHE_SWEEP_BYTES = 256 << 20
 
@@ -136,4 +136,4 @@ def run(prefixes: Sequence[str]) -> None:
         print(name, *rows[name].values(), flush=True)
         lines = (json.dumps({"name": key} | rows[key]) for key in ["machine", *cases] if key in rows)
         ROWS.write_text("[\n" + ",\n".join(lines) + "\n]\n")
-    PAGE.write_text(page_with_tables(rows))
+    PAGE.write_text(page_with_tables(recorded()))  # In the order of the file, as `check_tables` expects.

@@ -1,4 +1,4 @@
-"""Whole models with random weights, by the wall clock. docs/generation.md has the method."""
+"""Whole models with random weights, by the wall clock. docs/benchmarks/README.md has the method."""
 
 import functools
 import gc

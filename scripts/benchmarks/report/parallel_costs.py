@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from benchmarks.report.results import Results, table
+
 HIDDEN, EXPERTS, TOP_K, DECODED_TOKENS = 7168, 256, 8, 32
 MESSAGE_BYTES, DEEPEP_ROW_BYTES, REPLY_BYTES = 7552, 7392, 2 * HIDDEN
 # By the number of GPUs, the slowest link's bytes a microsecond and its share of a rank's messages.
@@ -20,7 +22,7 @@ def _times(kernel_us: float, gpus: int, num_bytes: int) -> list[str]:
 
 
 def expert_parallel(kernel_us: KernelUs) -> Lines:
-    yield ["GPUs", "Tokens a rank", "Messages a rank", "Kernels, us", "Links, us", "Total, us"]
+    yield ["GPUs", "Tokens per rank", "Messages per rank", "Kernels, us", "Links, us", "Total, us"]
     for gpus, messages in MESSAGES.items():
         few = DECODED_TOKENS
         cases = [(str(tokens), str(tokens), count) for tokens, count in messages.items()]
@@ -40,9 +42,18 @@ def low_latency(kernel_us: KernelUs) -> Lines:
 
 
 def tensor_parallel(kernel_us: KernelUs) -> Lines:
-    yield ["The group's tokens", "Kernels, us", "Links, us", "Total, us"]
+    yield ["Tokens", "Kernels, us", "Links, us", "Total, us"]
     for tokens in (128, 8192):  # An all-reduce is a reduce-scatter and an all-gather.
         yield [str(tokens), *_times(kernel_us(f"forward-fp8/DeepSeek-V3-TP8/{tokens}"), 8, 2 * tokens * REPLY_BYTES)]
 
 
 TABLES = {"expert": expert_parallel, "low-latency": low_latency, "tensor": tensor_parallel}
+
+
+def cost(results: Results, mode: str) -> str:
+    lines = TABLES[mode]
+    try:
+        header, *rows = lines(lambda name: results.ours[name]["us"])
+    except KeyError:  # A case has not been measured.
+        return ""
+    return table(header, rows)

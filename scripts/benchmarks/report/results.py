@@ -1,0 +1,59 @@
+"""The recorded measurements, and how figures and tables are written."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[3]
+FOLDER = "docs/benchmarks"
+
+Rows = dict[str, dict[str, Any]]
+
+
+def _fastest_rows(path: Path) -> Rows:
+    """A case may have a row for each peer."""
+    rows: Rows = {}
+    for row in json.loads(path.read_text()):
+        rows[row["name"]] = min(rows.get(row["name"], row), row, key=lambda each: each["us"])
+    return rows
+
+
+class Results(NamedTuple):
+    ours: Rows
+    peers: Rows
+
+    @classmethod
+    def load(cls, root: Path) -> "Results":
+        return cls(_fastest_rows(root / FOLDER / "h100.json"), _fastest_rows(root / FOLDER / "h100-peers.json"))
+
+    def measured(self, prefix: str) -> list[str]:
+        return [name for name in self.ours if name.startswith(prefix)]
+
+    def compared(self, prefix: str) -> list[str]:
+        """The measured cases that a peer has run too."""
+        return [name for name in self.measured(prefix) if name in self.peers]
+
+    def speed_up(self, name: str) -> float:
+        return self.peers[name]["us"] / self.ours[name]["us"]
+
+    def by_model(self, prefix: str, step: str = "") -> dict[str, dict[int, str]]:
+        """The compared cases `PREFIX/MODEL/[STEP/]SIZE`, by model and by ascending size."""
+        models: dict[str, dict[int, str]] = {}
+        for name in self.compared(prefix):
+            _, model, *steps, size = name.split("/")
+            if steps == step.split():
+                models.setdefault(model, {})[int(size)] = name
+        return {model: dict(sorted(cases.items())) for model, cases in models.items()}
+
+
+def time_text(time: float) -> str:
+    return f"{time:.1f}" if time < 100 else f"{time:.0f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """Markdown, or nothing if there are no rows. The columns after `text_columns` are aligned right."""
+    if not (rows := list(rows)):
+        return ""
+    lines = [header, ["---"] * text_columns + ["--:"] * (len(header) - text_columns), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
