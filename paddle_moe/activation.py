@@ -1,4 +1,4 @@
-"""What joins an expert's gate and up products."""
+"""The activation that combines an expert's gate and up projections."""
 
 import enum
 import math
@@ -16,12 +16,12 @@ def swiglu(gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
 
 
 def swiglu_oai(gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
-    """gpt-oss's."""
+    """The activation of gpt-oss."""
     return (up + 1) * gate / (1 + paddle.exp(gate * -OAI_SLOPE))
 
 
 class ActivationKind(enum.IntEnum):
-    """As the kernels number them."""
+    """The values match those of the kernels' enum."""
 
     SWIGLU = 0
     SWIGLU_OAI = 1

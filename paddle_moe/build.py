@@ -57,7 +57,8 @@ def choose_targets() -> list[str]:
     if requested:
         return requested
     gpus = installed_gpus()
-    usable = [gpu for gpu in gpus if not re.match(r"[0-7]\.", gpu)]  # An old card may only drive the screen.
+    # Ignore an old card, which may only drive the screen.
+    usable = [gpu for gpu in gpus if not re.match(r"[0-7]\.", gpu)]
     return parse_targets(" ".join(usable or gpus)) or ["90a"]
 
 
@@ -209,7 +210,7 @@ def build(folder: Path | None = None) -> list[str]:
     folder, targets = folder or SOURCES.parent / "build" / "kernels", choose_targets()
     manifest = {"built_for": extension.environment(), "sources": extension.sources_digest(), "targets": targets}
     compile_goal(extension.LIBRARY.name, folder, targets)
-    extension.MANIFEST.unlink(missing_ok=True)  # Half a copy must not count as built.
+    extension.MANIFEST.unlink(missing_ok=True)  # An interrupted copy must not count as a build.
     extension.LIBRARY.unlink(missing_ok=True)  # Writing into the old file would crash processes that have it loaded.
     shutil.copy(folder / extension.LIBRARY.name, extension.LIBRARY)
     extension.MANIFEST.write_text(json.dumps(manifest))

@@ -17,9 +17,9 @@ INDEX_TYPES = (paddle.int32, paddle.int64)
 SCALE_TYPES = (paddle.float32, paddle.int32)  # int32 words hold four ue8m0 bytes
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
-# Rows of all experts in one call, which keeps every row and tile number within 32 bits.
+# The limit on the rows of all experts in one call, which keeps every row and tile index within 32 bits.
 MAX_PAIRS = 1 << 24
-# In `sys.modules` once the first kernel has run. It has quicker ways to the same answers.
+# This module is in `sys.modules` once a kernel has run, and has faster versions of some checks.
 KERNELS = "paddle_moe._kernels"
 _MEMOIZED_CALLS = 4096
 _Result = TypeVar("_Result")
@@ -67,9 +67,9 @@ def _matches(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
 
 
 def memoized(check: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Skip `check` for arguments like some that it has passed, and give the result that it gave then.
+    """Cache the result of `check`, and skip it for arguments like those that it has already passed.
 
-    Of a tensor, it may look only at the dtype, the shape and the place.
+    `check` may look only at a tensor's dtype, shape and place.
     """
     passed: dict[bytes | None, _Result] = {}
 

@@ -82,7 +82,7 @@ class _BlockWeights:
 
 
 class _WeightLoader:
-    """A converted model's `load_weights`. It goes by the names and shapes of the model's former state dict."""
+    """A converted model's `load_weights`, which takes the names and shapes that the model had before conversion."""
 
     def __init__(self, model: paddle.nn.Layer, settings_by_block: dict[str, dict[str, Any]]) -> None:
         self._model, self._settings_by_block = model, settings_by_block
@@ -121,7 +121,7 @@ def _write_block(layer: FusedMoE, given: Given) -> None:
         finally:
             if isinstance(layer, FusedMoEWithLogits):
                 overwrite(layer.router_weight, join_terms(layer._buffers["router_terms"]))
-            places.synchronize(place)  # Kernels read their weights before they wait for others.
+            places.synchronize(place)  # Kernels read their weights without waiting for earlier kernels.
 
 
 def _open_block(name: str, block: paddle.nn.Layer) -> StoredLayer:

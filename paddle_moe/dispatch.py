@@ -14,7 +14,7 @@ from paddle_moe import extension, places
 
 
 class Backend(str, enum.Enum):
-    """What runs a call. It equals its name."""
+    """The set of kernels that runs a call. A member compares equal to its string."""
 
     SM90 = "sm90"
     PORTABLE = "portable"

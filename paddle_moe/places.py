@@ -23,7 +23,7 @@ class _Turns:
         self.displaced: Place | None = None
 
     def hold(self, name: str | None) -> None:
-        """In place of what this thread held. It lets go first, so two threads never wait for each other."""
+        """Replace this thread's claim with a new one. It releases the old one first, so threads cannot deadlock."""
         with self.changed:
             self.holders.pop(threading.get_ident(), None)
             if not self.holders:
@@ -61,7 +61,7 @@ class _AsDefault(AbstractContextManager[None]):
 
 
 def default_place() -> Place:
-    """For this thread, whatever `as_default` has done for others."""
+    """This thread's default place, ignoring what `as_default` has set for other threads."""
     with _turns.changed:
         if _turns.displaced is None or threading.get_ident() in _turns.holders:
             return framework._current_expected_place_()
@@ -74,7 +74,7 @@ def place_of(tensor: paddle.Tensor) -> Place:
 
 
 def named(place: Place) -> Place:
-    """The kind of place that Paddle's functions take. Some refuse a tensor's own kind, and others forget it."""
+    """The place as a CPUPlace, CUDAPlace or CustomPlace. Some Paddle functions refuse or ignore `tensor.place`."""
     return _place_named(str(place))
 
 

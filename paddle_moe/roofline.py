@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
 
 def layer_work(config: MoEConfig, tokens: int, touched_experts: float, whole: bool, weight_bytes: float = 1) -> Work:
-    """Of `experts`, or of the `whole` forward. Touched weights, the input and the output each move once."""
+    """The work of `experts`, or of the `whole` forward. Used weights, the input and the output each move once."""
     hidden, shared = config.hidden_size, config.shared_intermediate_size if whole else 0
     router = config.num_experts * hidden if whole else 0
     weights = weight_bytes * 3 * hidden * (touched_experts * config.intermediate_size + shared)

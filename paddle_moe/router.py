@@ -1,4 +1,4 @@
-"""A router's weights as tensor cores take them: three bf16 terms that add up to the float32 values."""
+"""Splits a router's float32 weights into three bf16 terms that add up to them, for the tensor cores."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Chooses the backend for a device and a weight format. `calls` has what the layers then ask of it."""
+"""Chooses the backend for a device and a weight format. `calls` has the operations that every backend provides."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -76,8 +76,8 @@ def choose_backend(
 
 
 def choice_for(requested: str, tensor: paddle.Tensor, weight_format: str | None = None) -> Choice:
-    """`choose_backend` where `tensor` is. On sm100, the first call for a format checks its kernels."""
-    # The reference runs on a GPU that has no kernels, so it does not ask.
+    """`choose_backend` for the device of `tensor`. On sm100, the first call for a format checks its kernels."""
+    # The reference must also work on a GPU without built kernels, so do not ask them for the capability.
     capability = 0 if requested == "reference" else extension.capability(tensor)
     device = Device(capability, not capability and places.place_of(tensor).is_cpu_place())
     built = extension.built_targets() if capability else ["cpu"] if device.is_cpu and cpu.is_built() else []

@@ -1,4 +1,4 @@
-"""What the layers ask of any backend. Tokens are [..., hidden], and all arguments have been checked."""
+"""The operations that layers run on any backend. Tokens are [..., hidden], and all arguments have been checked."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _LEAST_ALIGNED_DEPTH = 8 * BLOCK  # so that the zeros add at most a tenth
 
 
 def pack(experts: Experts, config: MoEConfig, weight_format: WeightFormat, backend: Backend) -> Experts:
-    """Routed experts, or the shared one that runs with those of `config`, as `backend` reads them."""
+    """Lay out the routed experts, or the shared expert that runs with them, for `backend`."""
     if backend not in CUDA_BACKENDS:
         return experts.map(paddle.Tensor.contiguous)
     # The kernels cut a shared expert into slices as wide as a routed one, in whole blocks.
@@ -66,7 +66,7 @@ def unpack(experts: Experts, specs: Experts, weight_format: WeightFormat, backen
 
 
 def pack_matrix(tensors: Stack, weight_format: WeightFormat, backend: Backend, rows: int, depth: int) -> Stack:
-    """One matrix, laid out like an expert's down matrix. Tensors that need no packing come back themselves."""
+    """Lay out one matrix like an expert's down matrix. Tensors that need no packing are returned unchanged."""
     if backend not in CUDA_BACKENDS:
         return tensors
     stack = {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}

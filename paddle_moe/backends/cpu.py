@@ -18,7 +18,7 @@ from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.linear import linear as reference_linear
 from paddle_moe.router import Router
 
-MOST_LANES = 16  # floats in a vector; the kernels take the widest that the CPU has up to this
+MOST_LANES = 16  # The kernels use the widest vectors that the CPU has, up to this many floats.
 NOT_BUILT = "The CPU kernels are not built. Install g++ and Python's headers, then install paddle_moe again."
 _MODULE = "paddle_moe._cpu"
 _PLACE = paddle.CPUPlace()
@@ -58,7 +58,7 @@ def _matrices(encoding: Encoding, rows: int, depth: int, tensors: Sequence[paddl
 def _multiply(
     rows: paddle.Tensor, encoding: Encoding, tensors: Sequence[paddle.Tensor], exact: bool, columns: int = 0
 ) -> paddle.Tensor:
-    """Float32 rows, rounded as the format's products see them unless `exact`, times one transposed matrix."""
+    """Multiply float32 rows by one transposed matrix. Unless `exact`, the rows are first rounded as the format says."""
     rows, tensors = rows.contiguous(), [tensor.contiguous() for tensor in tensors]
     (count, depth), columns = rows.shape, columns or len(tensors[0])
     out = empty([count, columns], paddle.float32)
@@ -149,7 +149,7 @@ def _exact_product(
     return _multiply(rows, encoding, [codes, scales, paddle.ones([1], "float32")], exact=True)
 
 
-# Each is its reference, with the products and the steps around them on the kernels.
+# Each of these is its reference, with the GEMMs and the steps around them replaced by kernels.
 route = functools.partial(moe.route, choose=_choose)
 experts = functools.partial(moe.experts, sums=_sums)
 forward = functools.partial(moe.forward, choose=_choose, sums=_sums, prologue=_prologue, epilogue=_epilogue)

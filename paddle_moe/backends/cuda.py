@@ -1,4 +1,4 @@
-"""The layers' calls into the extension. Running a layer makes one."""
+"""The layers' calls into the extension. Running a layer takes a single call."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from paddle_moe.reference.linear import LoadedMatrix
 from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router
 
-# They take the other kernels' calls, and weights in the layouts of docs/blackwell.md.
+# These use the same bindings as the other backends, with the weight layouts in docs/kernels.md.
 SM100_FORMATS = ("fp8", "fp8_ue8m0", "nvfp4_w4a4")
 
 
@@ -25,7 +25,7 @@ def pack(stack: Stack, weight_format: WeightFormat, backend: Backend, gated: boo
     if backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0:
         return stack | {"weight_scale_inv": extension.kernels().with_swizzled_scales(stack["weight_scale_inv"])}
     if weight_format.encoding == Encoding.FP8_CHANNEL:
-        # The FP8 loops multiply by a scale for each block, so ones for those follow the rows' scales. An epilogue
+        # The FP8 loops always apply block scales, so append block scales of one after the rows' scales. An epilogue
         # may read a block of scales past the last row's.
         count, all_rows, columns = stack["weight"].shape
         blocks = count * (1 + gated) * num_blocks(all_rows // (1 + gated)) * num_blocks(columns)
@@ -43,7 +43,7 @@ def pack(stack: Stack, weight_format: WeightFormat, backend: Backend, gated: boo
 def unpack(
     stack: Stack, weight_format: WeightFormat, backend: Backend, gated: bool, specs: dict[str, TensorSpec]
 ) -> Stack:
-    """The plain stack that has `specs`."""
+    """The inverse of `pack`: the stack in the state dict's layout, with the shapes in `specs`."""
     is_swizzled = backend is Backend.SM100 and weight_format.encoding == Encoding.FP8_UE8M0
     if is_swizzled or weight_format.encoding == Encoding.FP8_CHANNEL:
         shape = specs["weight_scale_inv"].shape
@@ -113,7 +113,7 @@ def forward(x: paddle.Tensor, router: Router, loaded: LoadedExperts, fusion: Fus
 def on_fp8_rows(name: str, *args: Any) -> paddle.Tensor:
     """`quantized_experts` or `masked_experts`, with their references' arguments."""
     *inputs, loaded, expected_rows = args
-    *options, _, backend = _options(loaded)  # These have only the tiled loops.
+    *options, _, backend = _options(loaded)  # Only the tiled loops take rows that are already quantised.
     return call_kernel(name, *inputs, _tensors(loaded, loaded.routed), *options, expected_rows, backend)
 
 

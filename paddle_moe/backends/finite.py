@@ -23,7 +23,7 @@ def check_finite(name: str, values: paddle.Tensor) -> None:
 
 
 def largest_magnitude(values: paddle.Tensor) -> int:
-    """As bits without the sign. It works on the host, where NumPy is many times as fast as Paddle."""
+    """The largest magnitude, as its bit pattern. It runs on the host, where NumPy is many times as fast as Paddle."""
     with places.as_default(values.place):
         values, size = values.contiguous().cpu(), values.element_size()
     memory = (ctypes.c_char * (int(values.size) * size)).from_address(values.data_ptr())

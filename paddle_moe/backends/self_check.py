@@ -19,7 +19,7 @@ from paddle_moe.reference.moe import LoadedExperts
 from paddle_moe.router import Router, split_terms
 
 SWITCH = "PADDLE_MOE_DISABLE_SM100"
-# Ragged on every axis, with a short last slice of the shared expert, and with more tiles than a GPU has SMs.
+# Every axis ends in a partial tile, the shared expert's last slice is short, and there are more tiles than SMs.
 _CONFIG, _TOKENS = MoEConfig(400, 144, 40, 2, shared_intermediate_size=272), 700
 _WHOLE_TOLERANCE = 0.01
 # For one row. A product may differ by its last bit, which in gate or up can move a code of the SwiGLU by a whole step.
@@ -38,7 +38,7 @@ class _Draw:
         return paddle.to_tensor(np.asarray(values, dtype), place=self.place)
 
     def floats(self, *shape: int, size: float = 1.0, block_rows: int = 128) -> paddle.Tensor:
-        """Each block has a size of its own, so that a misplaced scale shows."""
+        """Each block has a different magnitude, so that a misplaced scale changes the result."""
         *matrices, rows, depth = shape
         sizes = size * 4 ** self._generator.uniform(-1, 1, [*matrices, rows // block_rows + 1, depth // 128 + 1])
         sizes = sizes.astype("float32").repeat(block_rows, -2).repeat(128, -1)[..., :rows, :depth]
@@ -89,7 +89,7 @@ def _fp4_product(draw: _Draw, fp16: bool) -> Problem:
 
 
 def _problems(draw: _Draw, name: str) -> list[Problem]:
-    """Together they reach every GEMM that the format can. Rows with float32 scales make ue8m0 take those of FP8."""
+    """Problems that together reach every GEMM of the format. Float32 row scales make ue8m0 use the FP8 GEMMs."""
     if name == "nvfp4_w4a4":
         return [_layer(draw, name), _fp4_product(draw, False), _fp4_product(draw, True)]
     return [_layer(draw, "fp8"), _float32_product(draw), *([_layer(draw, name)] if name != "fp8" else [])]

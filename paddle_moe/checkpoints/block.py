@@ -19,7 +19,7 @@ from paddle_moe.config import MoEConfig
 GATE, UP, DOWN = PROJECTIONS = range(3)
 
 _PADDLE_FUSED = "up_gate_proj"  # always [in, out], with gate first despite the name
-# Only the language model's: a vision tower or a speech model may have layers and experts too.
+# Match only the language model's layers, since a vision or speech encoder may have experts too.
 LANGUAGE_LAYER = re.compile(r"(?:(?:model|ernie|language_model|thinker)\.)*(?:layers|blocks)\.(\d+)\.\w+\.")
 
 
@@ -158,7 +158,7 @@ class Block:
         return self._shared if expert is None else [f"{self.prefix}experts.{self._first_expert + expert}"]
 
     def _locate(self, expert: int | None, projection: int, suffix: str) -> Source | None:
-        """For each part alone, since `transformers` may store codes one by one and their scales stacked."""
+        """Search for each part separately, since `transformers` may store codes per expert and their scales stacked."""
         family, mlps, is_down = self._family, self._mlps(expert), projection == DOWN
         half = None if is_down else projection
 

@@ -35,7 +35,7 @@ def filling(dest: Path, overwrite: bool, names: Collection[str]) -> Iterator[Pat
         if _stamps(dest, old) != stamps:
             raise FileExistsError(f"{dest} changed during the run, so it is not overwritten")
         _check_room(dest, old, [*new, MANIFEST])
-        # The config goes first and comes last, so that nothing ever loads a mixture.
+        # Remove the config first and add it last, so that no program can load a mixture of old and new files.
         moves = [(dest / name, Path(scratch, "old", name)) for name in sorted(old, key=lambda name: name != CONFIG)]
         moves += [(staged / name, dest / name) for name in sorted([*new, MANIFEST], key=lambda name: name == CONFIG)]
         _move_all(moves)
@@ -61,7 +61,7 @@ def _replaceable(dest: Path, overwrite: bool) -> set[str]:
 
 
 def _is_scratch(dest: Path, path: Path) -> bool:
-    """Only SIGKILL or a power cut leaves one behind."""
+    """Whether this is a leftover scratch folder. Only SIGKILL or a power cut leaves one behind."""
     return path.name.startswith(f".{dest.name}.") and path.suffix == ".partial"
 
 
@@ -85,7 +85,7 @@ def _digest(path: Path) -> str:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
+    """Move all the files, or none if a move fails."""
     with contextlib.ExitStack() as undo:
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)

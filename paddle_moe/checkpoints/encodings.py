@@ -23,7 +23,7 @@ Tensors = tuple[paddle.Tensor, ...]
 SCALE_TYPES = (*FLOAT_TYPES, paddle.float64, FP8)
 _OR_EXPONENTS = (*SCALE_TYPES, paddle.uint8)  # E8M0, which tools also store as plain bytes
 _WHOLE, _ROW = (None, None), (1, None)
-# They serve another engine's arithmetic. Ours quantises activations as it goes, or not at all.
+# These serve other engines' arithmetic. We quantise activations dynamically, or not at all.
 _STATIC_ACTIVATIONS = ("input_scale", "input_zero_point", "activation_scale")
 
 

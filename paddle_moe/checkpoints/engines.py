@@ -1,4 +1,4 @@
-"""The config of a quantised checkpoint: other programs either read the weights rightly or refuse them."""
+"""Writes a quantised checkpoint's config so that other programs either read the weights correctly or refuse them."""
 
 import re
 from typing import Any
@@ -8,8 +8,8 @@ from paddle_moe.checkpoints.families import family_of
 from paddle_moe.formats import nvfp4
 from paddle_moe.formats.fp8 import BLOCK
 
-# FastDeploy 2.4 takes every projection of an FP8 checkpoint for FP8, so these families get that, as from their makers.
-# It drops the scales of latent attention's kv_b_proj, which rules out DeepSeek's and all like it.
+# FastDeploy 2.4 assumes that every projection of an FP8 checkpoint is FP8, so these families get them all quantised.
+# It drops the scales of latent attention's kv_b_proj, so it cannot load DeepSeek-style models.
 _FASTDEPLOY_FAMILIES = ("ernie4_5_moe", "glm4_moe", "qwen3_moe")
 _PROJECTION = re.compile(r".*\.(?:(self_attn\.)[qkv]_proj|(mlp\.)(?:gate|up)_proj|self_attn\.o_proj|mlp\.down_proj)")
 
@@ -33,7 +33,7 @@ def quantized_settings(settings: dict[str, Any], weight_format: str, untouched: 
     layers = (re.match(r".*\b(layers|blocks)\.\d+", name) for name in untouched if not LANGUAGE_LAYER.match(f"{name}."))
     untouched = sorted({*untouched, *(layer[0] for layer in layers if layer)})
     written = settings | {"quantization_config": _quantization_config(weight_format, untouched)}
-    # FastDeploy takes `torch_dtype` alone for the Hugging Face layout, and refuses a config that has both keys.
+    # FastDeploy recognises the Hugging Face layout by `torch_dtype`, and refuses a config that has both keys.
     dtype = written.pop("dtype", None) or settings.get("torch_dtype") or "bfloat16"
     written["torch_dtype"] = dtype
     if not _suits_fastdeploy(settings, weight_format):

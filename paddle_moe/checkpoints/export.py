@@ -48,7 +48,7 @@ def quantize_joined(matrices: Sequence[Matrix]) -> list[Matrix]:
 
 
 def joined(gate: Matrix, up: Matrix) -> Matrix:
-    """One matrix of the two. An NVFP4 pair has the same global scale."""
+    """Join two matrices by their rows. In NVFP4 they must have the same global scale."""
     codes, scales = (paddle.concat([gate.tensors[at], up.tensors[at]]) for at in range(2))
     return gate._replace(shape=(2 * gate.shape[0], gate.shape[1]), tensors=(codes, scales, *gate.tensors[2:]))
 

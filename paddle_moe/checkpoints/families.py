@@ -10,12 +10,12 @@ from paddle_moe.checks import check_choice, check_int
 from paddle_moe.config import MoEConfig
 
 _INNER_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
-# What a null may stand for. `transformers` takes a null norm_topk_prob for false, and a missing one for the default.
+# What a null may mean. `transformers` reads a null norm_topk_prob as false, but a missing one as the default.
 _SWITCHED_OFF = {"renormalize": False, "routed_scaling_factor": 1.0}
 
 
 def nested_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """A model's config, and those inside it that lead to its language model's, which comes last."""
+    """A model's config, followed by the nested configs down to that of its language model."""
     inner = next((settings[key] for key in _INNER_CONFIGS if isinstance(settings.get(key), dict)), None)
     return [settings, *(nested_settings(inner) if inner else [])]
 
@@ -85,7 +85,7 @@ def _fields(family: Family, settings: dict[str, Any]) -> tuple[dict[str, Any], d
 
 
 def _entry(family: Family, value: Any) -> Any:
-    """What a list holds for this modality, or for every layer. Any other list is left for `MoEConfig` to refuse."""
+    """The list's entry for this modality, or the one that all layers share. `MoEConfig` refuses any other list."""
     if isinstance(value, list) and value:
         if len(value) == len(family.modalities):
             return value[family.position]

@@ -151,7 +151,7 @@ _DEEPSEEK_V3 = like(_SCALED, defaults={"num_groups": 8, "top_groups": 4})
 _SINGULAR_SHARED = like(_PLAIN, keys=_OWN_WIDTH, shared=("shared_expert",))
 _GATED_SHARED = like(_SINGULAR_SHARED, defaults={"shared_gate": True})
 
-# By model_type. A multimodal model that has no row takes that of its language model.
+# The families by model_type. A multimodal model without an entry uses that of its language model.
 FAMILIES = {
     "afmoe": like(
         _PLAIN,
@@ -288,7 +288,7 @@ FAMILIES = {
     "unlimited_ocr": _DEEPSEEK_V2,
 }
 
-# What some other families need that a layer does not compute.
+# Families that cannot be loaded, under the feature that `FusedMoE` would need for them.
 LACKING = {
     "another activation": ("gemma4", "minimax_m3", "minimax_m3_vl"),
     "other limits in its SwiGLU": ("bailing_hybrid", "hy_v4", "hy_v4_vl", "step3p5", "step3p7"),

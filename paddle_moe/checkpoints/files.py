@@ -50,12 +50,13 @@ class CheckpointFiles:
         self._views: dict[str, paddle.Tensor] = {}
         path = self.require(CONFIG)
         self.settings = _read_json(path)
-        if not self._is_local:  # The other files must be of the same commit, after which the cache names its folder.
+        # The other files must come from the same commit, whose hash is the name of the cache's folder.
+        if not self._is_local:
             self._revision = path.parent.name
 
     @property
     def names(self) -> Collection[str]:
-        """Of all tensors."""
+        """The names of all tensors."""
         return self._shard_of.keys()
 
     def names_under(self, prefix: str) -> Collection[str]:
@@ -158,7 +159,7 @@ class CheckpointFiles:
             # Offline, a file that the model lacks is missing in the same way as one that is not cached.
             if isinstance(error, LocalEntryNotFoundError) and name != _SINGLE:
                 raise FileNotFoundError(
-                    f"{self.source} is not a folder, and its {name} is neither cached nor to be had from the hub"
+                    f"{self.source} is not a folder, and its {name} is not cached and could not be downloaded"
                 ) from error
             return None
 

@@ -31,7 +31,7 @@ def _unpack_rows(words: paddle.Tensor, bits: int, order: Sequence[int], offset: 
 
 
 def _bytes(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
-    """Words that each hold several columns, the first in their lowest bits, are our layout already."""
+    """Words that hold several columns, with the first in the lowest bits, already have our byte layout."""
     return words.contiguous().view("uint8")
 
 
@@ -66,7 +66,7 @@ def _assemble(
     zeros: paddle.Tensor | None = None,
     indices: paddle.Tensor | None = None,
 ) -> Tensors:
-    """Splits groups into `int4`'s, or else into equal ones that divide 128, so that ranks can cut between them."""
+    """Split the groups into those of `int4`, or else into a size that divides 128, so that ranks can cut there."""
     (rows, depth), size, is_int4 = shape, group or shape[1], _kind(bits, group) == "int4"
     groups = np.arange(0, depth, GROUP if is_int4 else math.gcd(size, depth, BLOCK)) // size
     points = np.full(scales.shape, 1 << bits - 1, "uint8") if zeros is None else zeros.numpy()[:rows]
@@ -76,7 +76,7 @@ def _assemble(
 
 
 def _in_fp16(scales: np.ndarray) -> list[np.ndarray]:
-    """fp16 scales of groups and float32 ones of rows. Their products are `scales`, if those had 16 bits."""
+    """Factor `scales` into fp16 scales per group and float32 scales per row, exactly if `scales` had 16 bits."""
     if scales.shape[1] == 1:
         return [np.ones_like(scales, "float16"), scales]
     with np.errstate(over="ignore"):
@@ -109,7 +109,7 @@ def awq(group: int | None) -> list[Encoding]:
 
 
 def gptq(bits: int, group: int | None, is_v2: bool) -> list[Encoding]:
-    """The first version stores each zero point less one."""
+    """GPTQ's first version stores each zero point minus one."""
     codes = Part("qweight", _WORDS, (1, 32 // bits), _bytes)
     zeros = _zero_points("qzeros", bits, group, offset=0 if is_v2 else 0xFFFFFFFF // ((1 << bits) - 1))
     return [_transposed(bits, group, codes, zeros, *indices) for indices in ([], [_group_indices(group)])]

@@ -41,7 +41,7 @@ class StoredLayer:
             configs = {name: config_of(settings, name) for name in family_of(settings).modalities or [modality]}
             encodings = encodings_of(settings)
         blocks, first_expert = {}, 0
-        for name, config in configs.items():  # All, so that every tensor is accounted for.
+        for name, config in configs.items():  # Find all the experts now, so that every tensor is accounted for.
             family = family_of(settings, name)
             if name == modality or any(prefix + router in weights.names for router in family.router):
                 blocks[name] = Block(weights, prefix, family, config, encodings, first_expert)
@@ -53,7 +53,7 @@ class StoredLayer:
 
     @property
     def kinds(self) -> set[str]:
-        """Of the experts' matrices."""
+        """The kinds in which these experts' matrices are stored."""
         return self.kinds_of(self.block.experts)
 
     def kinds_of(self, experts: Iterable[int | None]) -> set[str]:
@@ -82,7 +82,9 @@ class StoredLayer:
                 if others
                 else ", which no layer holds as they are"
             )
-            raise ValueError(f'{self._name} has {what} in {first}{cause}. Pass {argument}: "bf16" loses least.')
+            raise ValueError(
+                f'{self._name} has {what} in {first}{cause}. Pass {argument}: "bf16" is the most accurate.'
+            )
         return first
 
     def router(self) -> paddle.Tensor:
@@ -140,7 +142,7 @@ class StoredLayer:
         return None if tensor is None else places.moved(tensor, self._device)
 
     def _is_calibrated(self) -> bool:
-        """A shared expert in another kind has no use for scales."""
+        """A shared expert that is not in NVFP4 needs no activation scales."""
         experts = [each for each in self.block.experts if each is not None or self.kinds_of([None]) == {"nvfp4"}]
         return all(stored.is_calibrated for expert in experts for stored in self.block.experts[expert])
 
@@ -168,7 +170,7 @@ def _decoded(gate: Matrix, up: Matrix, down: Matrix) -> tuple[paddle.Tensor, pad
 
 
 def _in_format(weight_format: WeightFormat, matrix: Matrix) -> Stack:
-    """Its tensors, in any shapes."""
+    """The matrix's tensors in that format. Their shapes are not final."""
     is_kept = matrix.kind == weight_format.name or (matrix.kind, weight_format.name) in _COMPATIBLE
     if is_kept and matrix.tensors[0].dtype not in (paddle.float16, paddle.float32):
         return dict(zip(weight_format.tensor_names, matrix.tensors, strict=True))

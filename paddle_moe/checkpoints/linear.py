@@ -13,7 +13,7 @@ from paddle_moe.checkpoints.weights import Weights, blaming_settings
 from paddle_moe.checks import FLOAT_TYPES, FP8, dtype_name
 
 _BOOKKEEPING = (".expert_usage", ".weight_shape")
-# Beside a projection, but no part of its weight: the caller reads the first, and the others are for an FP8 KV cache.
+# These sit beside a projection but are not part of its weight: its bias, and the scales of an FP8 KV cache.
 _NOT_WEIGHTS = ("bias", "k_scale", "v_scale", "q_scale", "kv_scale")
 
 
@@ -35,7 +35,7 @@ def read_checked(
 
 
 def refuse_strangers(weights: Weights, names: Collection[str]) -> None:
-    """Any tensor that no reader took could change the result: a bias, a zero point, an adapter, a further expert."""
+    """Refuse any tensor that was not read, such as a bias, an adapter or an extra expert: it may change the result."""
     for name in sorted(names):
         if not name.endswith(_BOOKKEEPING) and not _is_idle_bias(weights, name):
             raise ValueError(
@@ -56,7 +56,7 @@ class Source(NamedTuple):
 
     name: str
     in_out: bool
-    count_stacked: int | None = None  # if it holds this part of so many matrices
+    count_stacked: int | None = None  # the number of matrices, if the tensor stacks several
     half: int | None = None  # which half of its rows, if it joins gate and up
     interleaved: bool = False  # whether the halves are every other row
 
@@ -82,7 +82,7 @@ class StoredMatrix:
         locate: Callable[[str], Source | None],
         shape: tuple[int, int],
     ) -> "StoredMatrix | None":
-        """In the encoding that explains most of the tensors. `locate` finds the tensor that has a suffix."""
+        """Find the matrix in the encoding that explains most of its tensors. `locate` finds a tensor by its suffix."""
         locate = functools.cache(locate)
         whole = [encoding for encoding in encodings if all(locate(part.suffix) for part in encoding.parts)]
         most, candidates = max((len(encoding.parts) for encoding in whole), default=0), []
@@ -103,7 +103,7 @@ class StoredMatrix:
         return self._encoding.kind
 
     def read(self, index: int | None = None) -> Matrix:
-        """Its codes are views of the stored tensors."""
+        """Read the matrix. Its codes are views of the stored tensors."""
         parts = self._encoding.parts
         tensors = self._encoding.assemble(self._shape, *(self._read(part, index) for part in parts))
         return Matrix(self._where(parts[0]), self.kind, self._shape, tensors)
@@ -131,7 +131,7 @@ class StoredMatrix:
         shapes = [entries[::-1] if source.in_out != part.transposed else entries]
         if part.run:
             shapes = [[entries[0], entries[1] // part.run, part.run]]
-        if None in part.cell:  # Tools leave out the axes that one entry spans, or some of them.
+        if None in part.cell:  # Tools may leave out any axis along which a single entry covers the whole matrix.
             shapes += [[size for size, step in zip(entries, part.cell, strict=True) if step], [max(entries)]]
         return [[source.count_stacked, *shape] for shape in shapes] if source.count_stacked else shapes
 
@@ -162,7 +162,7 @@ class StoredMatrix:
             tensor = tensor.T
         if source.half is not None and step and source.interleaved:
             if step > 1:
-                raise ValueError(f"{self._where(part)} spans rows, but gate's and up's take turns")
+                raise ValueError(f"{self._where(part)} covers several rows, but gate and up rows are interleaved")
             tensor = tensor[source.half :: 2]
         elif source.half is not None and step:
             tensor = tensor[source.half * rows // step : (source.half + 1) * rows // step]

@@ -1,4 +1,4 @@
-"""A matrix in the kind of numbers that a checkpoint has for it, and in one layout whichever tool wrote it."""
+"""A matrix in its checkpoint's number format, in one layout whichever tool wrote it."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _EXPONENT_VALUES = [2.0 ** (exponent - 127) for exponent in range(255)] + [math.
 
 
 class Kind(NamedTuple):
-    """A kind that has the name of a weight format has that format's tensors, so a layer keeps them as they are."""
+    """A stored number format. One that is named like a weight format has the same tensors, so they load unchanged."""
 
     cells: tuple[Cell, ...]  # of each tensor
     decode: Callable[..., paddle.Tensor]

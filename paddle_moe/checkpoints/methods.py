@@ -87,7 +87,7 @@ def _modelopt(config: Settings) -> list[Encoding]:
     return []
 
 
-# Each gives the encodings that only its config describes.
+# For each quant_method, a function that returns the encodings which only its config can describe.
 _METHODS: dict[str, Callable[[Settings], list[Encoding]]] = {
     "fp8": lambda config: [],
     "w8a8_int8": lambda config: [],
@@ -101,13 +101,13 @@ _METHODS: dict[str, Callable[[Settings], list[Encoding]]] = {
 
 
 def quantization_of(settings: Settings) -> Settings:
-    """It is in the outer config of a multimodal model, or in its language model's."""
+    """The quantization_config, from a multimodal model's outer config or from its language model's."""
     found = (_object("quantization_config", config.get("quantization_config")) for config in nested_settings(settings))
     return next(filter(None, found), {})
 
 
 def encodings_of(settings: Settings) -> list[Encoding]:
-    """Those that a checkpoint with this config may hold. Of two that fit the same tensors, the first counts."""
+    """The encodings that a checkpoint with this config may hold. If two fit the same tensors, the first wins."""
     config = quantization_of(settings)
     _require(config, "quant_method", list(_METHODS))
     _require(config, "scale_fmt", ("float", "ue8m0"))
@@ -129,7 +129,7 @@ def encodings_of(settings: Settings) -> list[Encoding]:
         *_METHODS[config.get("quant_method") or "fp8"](config),
         encodings.mxfp4("weight_packed", "weight_scale"),
     ]
-    # Where the names leave no choice, a rank need not open the shards of other ranks' experts.
+    # If the names alone identify the encoding, a rank need not open the files that hold other ranks' experts.
     if not has_blocks:
         found += encodings.by_channel(FP8, "weight_scale_inv")
     if "fp4" in (config.get("expert_dtype"), nested_settings(settings)[-1].get("expert_dtype")):

@@ -114,7 +114,7 @@ class Quantizer:
         return f"{layer_prefix(self.layers[index].block.prefix)}{self._family.block}."
 
     def _named(self, index: int, expert: int | None, matrices: list[Matrix]) -> dict[str, Matrix]:
-        """Under the names that the family's releases have."""
+        """The tensors under the names that the family's published checkpoints use."""
         family, prefix = self._family, self._prefix(index)
         modules: Sequence[str] = family.projections
         if expert is not None:

@@ -38,14 +38,14 @@ def format_named(name: str) -> WeightFormat:
 
 
 class Formats(NamedTuple):
-    """Of an MoE layer's experts."""
+    """The formats of an MoE layer's routed and shared experts."""
 
     routed: WeightFormat
     shared: WeightFormat
 
     @classmethod
     def named(cls, weight_format: str, shared_format: str | None = None) -> "Formats":
-        """The shared expert's is the routed ones' by default. Only those bring activation scales."""
+        """The shared expert's format defaults to the routed experts'. Only the routed ones have activation scales."""
         routed = format_named(weight_format)
         if shared_format is None:
             return cls(routed, routed)

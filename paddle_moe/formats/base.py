@@ -24,7 +24,7 @@ class TensorSpec(NamedTuple):
 
 
 class Encoding(IntEnum):
-    """Kinds of numbers, as the kernels count them."""
+    """Number formats. The values match those of the kernels' enum."""
 
     FP8 = 0
     FP8_UE8M0 = 1
@@ -67,7 +67,7 @@ class WeightFormat(ABC):
         """Float32 [matrices, rows, depth]."""
 
     def quantize(self, matrices: paddle.Tensor) -> Stack:
-        """Of finite floats [matrices, rows, depth]."""
+        """Quantise finite floats [matrices, rows, depth]."""
         count, rows, depth = matrices.shape
         tensors = dispatch.run("quantize_weights", self._quantize_each, matrices.detach(), int(self.encoding))
         specs = zip(self.specs(rows, depth).items(), tensors, strict=True)
@@ -81,7 +81,7 @@ class WeightFormat(ABC):
         """Refuse a tensor that has the right shape and dtype but cannot be this format's. `name` may have a prefix."""
 
     def round_activations(self, rows: paddle.Tensor, scale: paddle.Tensor | None = None) -> paddle.Tensor:
-        """Float32 rows as a product sees them. `scale` is that product's entry of `activation_scales`."""
+        """Round float32 rows as this format does before a GEMM. `scale` is that GEMM's entry of `activation_scales`."""
         return round_to(rows, "bfloat16")
 
     @property

@@ -1,6 +1,7 @@
-"""bf16 with a 4-bit exponent, under a power of two for each row. Activations are bf16.
+"""bf16 with a 4-bit exponent, and a power-of-two scale for each row. Activations are bf16.
 
-A weight keeps all its bits unless it lies more than 14 binades under its row's largest. There, subnormals round it.
+A weight keeps all its bits unless it is more than 2^14 times smaller than its row's largest. It then becomes a
+subnormal, and is rounded.
 """
 
 import paddle

@@ -119,7 +119,7 @@ class Fp8Ue8m0(Fp8):
 
     def check_values(self, name: str, tensor: paddle.Tensor) -> None:
         if name.endswith("scale_inv") and (tensor.cpu().numpy().view("uint32") & 0x807FFFFF).any():
-            raise ValueError(f'{name} must hold powers of two: the state dict is of "fp8", not of "{self.name}".')
+            raise ValueError(f'{name} must hold powers of two: the state dict is for "fp8", not for "{self.name}".')
 
     def _block_range(self, amax: paddle.Tensor) -> paddle.Tensor:
         return ue8m0_scales(amax)[0] * FP8_MAX

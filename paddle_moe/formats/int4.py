@@ -7,7 +7,7 @@ from paddle_moe.formats.groups import NIBBLES, join_nibbles, num_groups, round_t
 from paddle_moe.tensors import look_up, round_to
 
 _TOP = 15
-_LEAST_STEP = 2.0**-14  # fp16 holds every bf16 from here on.
+_LEAST_STEP = 2.0**-14  # fp16 holds every bf16 value from this size up exactly.
 
 
 def scaled_levels(codes: paddle.Tensor, scales: paddle.Tensor, zero_points: paddle.Tensor) -> paddle.Tensor:

@@ -8,7 +8,8 @@ from paddle_moe.formats.groups import num_groups, split_groups
 from paddle_moe.tensors import look_up, place_of
 
 _BIAS = 127
-_LEAST, _LARGEST = -90, 33  # The quantiser's least exponent, and the largest that the GPU's decoder takes.
+# The smallest exponent that the quantiser uses, and the largest that the GPU's decoder accepts.
+_LEAST, _LARGEST = -90, 33
 _SCALE_VALUES = [2.0 ** (code - _BIAS) for code in range(255)] + [0.0]
 _ROUNDS_UP = 7  # A larger magnitude is nearer to 8 than to e2m1's largest, 6.
 

@@ -1,4 +1,4 @@
-"""Checks the options with which a product takes in the steps around it."""
+"""Checks the options that fuse a norm, a residual sum and a scale into a layer."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def fusion_of(
     out_dtype: Any = None,
     live_rows: paddle.Tensor | None = None,
 ) -> Fusion:
-    """`x` has been checked."""
+    """Check the options and collect them. The caller has already checked `x`."""
     if type(scale) is not float and (not isinstance(scale, Real) or isinstance(scale, bool)):
         raise TypeError(f"scale must be a number, not {scale!r}")
     if norm is residual is out_dtype is live_rows is None and scale == 1:

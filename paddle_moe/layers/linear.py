@@ -1,4 +1,4 @@
-"""A linear layer in any weight format, which can take in the norm before it and the residual sum after it."""
+"""A linear layer in any weight format, which can fuse the norm before it and the residual sum after it."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ from paddle_moe.layers.state import State
 from paddle_moe.reference.linear import LoadedMatrix
 
 LINEAR_FORMATS = tuple(name for name, kind in FORMATS.items() if not kind.calibrated)
-_ROW_MULTIPLE = 8  # of the buffers on a GPU
-_MOST_INVARIANT_ROWS = 1 << 22  # which the grid of the small FP8 kernel holds
+_ROW_MULTIPLE = 8  # On a GPU, the buffers' rows are padded to a multiple of this.
+_MOST_INVARIANT_ROWS = 1 << 22  # The small FP8 kernel's grid has room for this many.
 
 
 class Linear(QuantizedLayer):

@@ -107,7 +107,7 @@ class MoeWeights(QuantizedLayer):
         return Backend.PORTABLE
 
     def _shared_backend(self, backend: Backend) -> Backend:
-        """sm100 was chosen for the routed experts' format, and may lack another."""
+        """The shared expert's backend. sm100 may have no kernels for its format."""
         return Backend.PORTABLE if backend is Backend.SM100 and self.shared_format != self.weight_format else backend
 
     def _state_specs(self) -> dict[str, TensorSpec]:
@@ -125,7 +125,7 @@ class MoeWeights(QuantizedLayer):
         super()._load(state)
 
     def _check_values(self, state: State) -> None:
-        # An infinite bias bars an expert, or forces it.
+        # An infinite bias is allowed: it excludes an expert, or always chooses it.
         super()._check_values(state | ({BIAS: state[BIAS].clip(-1, 1)} if self._has_router else {}))
 
     def _pack_experts(self, plain: Experts, is_shared: bool, backend: Backend) -> Experts:

@@ -1,4 +1,4 @@
-"""A layer with one `weight`, which every backend reads as a state dict has it."""
+"""A layer with one `weight`, which has the same layout on every backend."""
 
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import TensorSpec

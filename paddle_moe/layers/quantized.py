@@ -36,7 +36,7 @@ class QuantizedLayer(paddle.nn.Layer):
         self._batch_invariant = bool(batch_invariant)
         self.weight_format, self.backend, self._requested_backend = format_named(weight_format).name, "", backend
         self._watches: list[Watch] = []
-        self._split_over: Group | None = None  # if it is one rank's part of a whole
+        self._split_over: Group | None = None  # set if the layer is one rank's part of a parallel layer
 
     @property
     def batch_invariant(self) -> bool:
@@ -68,11 +68,11 @@ class QuantizedLayer(paddle.nn.Layer):
             self._format_of(name).check_values(name, tensor)
 
     def _format_of(self, name: str) -> WeightFormat:
-        """Of a tensor of the state dict."""
+        """The weight format of one tensor of the state dict."""
         return FORMATS[self.weight_format]
 
     def _fill(self, state: State | None) -> None:
-        """Make the first buffers, from `state` where it is, or of zeros on the default device."""
+        """Create the buffers from `state` on its device, or as zeros on the default device."""
         with places.as_default(next((tensor.place for tensor in (state or {}).values()), places.default_place())):
             backend = self._choose_backend()
             if state is None:
@@ -90,18 +90,20 @@ class QuantizedLayer(paddle.nn.Layer):
     def _adopt(self, state: State, backend: Backend) -> None:
         """Make the buffers from a checked state dict on the default device, sharing its memory if they can."""
         buffers, probe = self._pack(state, backend), paddle.empty([1], "uint8")
-        for name, tensor in buffers.items():  # A kernel would take any address for its own device's.
+        for name, tensor in buffers.items():  # A kernel would treat any pointer as belonging to its own device.
             check_tensor(name, tensor, (tensor.dtype,), beside=probe)
         self.backend = backend.value
         self._buffers.clear()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
         self._bound = self._bind(self._buffers)
-        places.synchronize(probe.place)  # Kernels read their weights before they wait for earlier ones.
+        places.synchronize(probe.place)  # Kernels read their weights without waiting for earlier kernels.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_buffers", ()):
-            raise AttributeError(f"{name} is in the layout of the layer's backend: load it with set_state_dict.")
+            raise AttributeError(
+                f"{name} cannot be assigned, because the backend has its own layout: use set_state_dict."
+            )
         super().__setattr__(name, value)
 
     def _anchor(self) -> paddle.Tensor:
@@ -109,7 +111,7 @@ class QuantizedLayer(paddle.nn.Layer):
         return next(iter(self._buffers.values()))
 
     def _operands(self, x: Any = None) -> Any:
-        """For a call on `x`."""
+        """The weights in the form that a call on `x` takes."""
         if self._watches:
             self._load_writes()
         if not isinstance(x, Value):
@@ -138,10 +140,10 @@ class QuantizedLayer(paddle.nn.Layer):
     def _load(self, state: Mapping[str, Any]) -> None:
         specs, place = self._state_specs(), self._anchor().place
         if missing := [name for name in specs if name not in state]:
-            raise ValueError(f"The state dict lacks {', '.join(missing)}: it is of another format or config.")
+            raise ValueError(f"The state dict lacks {', '.join(missing)}: it is for another format or config.")
         if unexpected := [name for name in state if name not in specs]:
             raise ValueError(
-                f"This layer has no {', '.join(unexpected)}: the state dict is of another format or config."
+                f"This layer has no {', '.join(unexpected)}: the state dict is for another format or config."
             )
         with places.eagerly(), places.as_default(place):
             checked = {}
@@ -171,7 +173,7 @@ class QuantizedLayer(paddle.nn.Layer):
             self._watches = [other for other in self._watches if other is not watch]
 
     def _load_writes(self) -> None:
-        """Loaders and engines write into tensors of which the buffers may be copies."""
+        """Load what has been written into state-dict or engine tensors, since the buffers may be copies of those."""
         if written := {watch.name: watch.tensor for watch in self._watches if watch.is_changed()}:
             state = self._plain_state()
             with places.eagerly():
@@ -233,7 +235,7 @@ class QuantizedLayer(paddle.nn.Layer):
         return state
 
     def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, blocking: Any, *args: Any) -> None:
-        """Moves between devices pass; casts of codes, scales or a router would destroy them."""
+        """Allow moves between devices, but ignore casts, which would destroy codes, scales and the router."""
         place = paddle.device._convert_to_place(device)
         if place is not None and str(place) != str(self._anchor().place):
             self._load_writes()

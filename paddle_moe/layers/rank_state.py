@@ -1,6 +1,6 @@
-"""The state dict of a layer that is one rank's part of a whole, in Paddle's distributed checkpoints.
+"""Saves one rank's part of a parallel layer in Paddle's distributed checkpoints.
 
-They take tensors of one name and shape for copies of each other, and keep only one rank's.
+Those checkpoints assume that tensors with the same name and shape are replicas, and keep only one rank's.
 """
 
 import sys
@@ -15,7 +15,7 @@ BOUNDS = "shard_bounds"
 
 
 def refusing_distributed_checkpoints(tensor: paddle.Tensor) -> None:
-    """The only question that their code puts to a tensor is `is_dist`, which printing asks too."""
+    """Make distributed checkpoints refuse the tensor. They call only its `is_dist`, which printing calls too."""
 
     def is_dist() -> bool:
         if sys._getframe(1).f_globals["__name__"].startswith("paddle.distributed.flex_checkpoint"):
@@ -29,12 +29,13 @@ def refusing_distributed_checkpoints(tensor: paddle.Tensor) -> None:
 
 
 def by_rank(state: State, group: Group, prefix: str) -> dict[str, ShardedWeight]:
-    """Under names that no other rank uses."""
+    """The state dict under names that no other rank uses."""
     weights = []
     for name, tensor in state.items():
         key, shape = f"{prefix}{name}.rank_{group.rank}_of_{group.nranks}", tuple(tensor.shape)
         whole, offset = shape, (0,) * len(shape)
-        if name == BOUNDS:  # Any number of ranks finds this one. Paddle refuses missing names, unless all are.
+        # This name exists for any number of ranks. Paddle refuses missing names only if it finds at least one.
+        if name == BOUNDS:
             key, whole, offset = prefix + name, (group.nranks * len(tensor),), (group.rank * len(tensor),)
         weights.append(ShardedWeight(key, tensor, shape, whole, offset))
     return {weight.key: weight for weight in weights}

@@ -1,4 +1,4 @@
-"""RMSNorm, by itself or as the `norm` of a product."""
+"""RMSNorm, as a layer of its own or as the fused `norm` of another layer."""
 
 import paddle
 

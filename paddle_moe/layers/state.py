@@ -26,7 +26,7 @@ def as_borrowed(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddl
     """A handle that follows `value` even when its memory is swapped. A copy or a view would go stale."""
     check_tensor(name, value, CODE_TYPES if spec.dtype in CODE_TYPES else (spec.dtype,), spec.shape, beside)
     if not value.is_contiguous() or value.data_ptr() % 16:
-        raise ValueError(f"{name} is used in place, so it must be contiguous and start on a multiple of 16 bytes")
+        raise ValueError(f"{name} is used in place, so it must be contiguous and aligned to 16 bytes")
     return value.detach()
 
 
@@ -66,7 +66,7 @@ class _Slot:
     def shape(self) -> list[int]:
         if self.offered:  # Paddle asks again only to word its warning, and swallows a ValueError.
             raise RuntimeError(
-                f"{self.name} must have shape {self._shape}: the state dict is of another format or config."
+                f"{self.name} must have shape {self._shape}: the state dict is for another format or config."
             )
         self.offered = True
         return self._shape

@@ -31,7 +31,7 @@ class Watch:
         return self._given() is None
 
     def is_swapped(self) -> bool:
-        """Whether it has been pointed at other memory. Having none is no change yet."""
+        """Whether the tensor now points at other memory. Memory that has only been freed does not count."""
         return self.tensor.data_ptr() not in (self._address, None)
 
     def is_changed(self) -> bool:

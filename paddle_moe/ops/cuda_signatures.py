@@ -1,4 +1,4 @@
-"""The arguments that FastDeploy's CUDA backend gives `moe_expert_ffn`. It passes them by position, and adds to them."""
+"""Maps the positional arguments of FastDeploy's CUDA `moe_expert_ffn`, whose number varies by release, to ours."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def takes_cuda_signatures(ffn: Callable[..., paddle.Tensor]) -> Callable[..., pa
             return ffn(*args, **options)
         named = dict(zip(_NAMES_BY_COUNT[len(args)], args, strict=True))
         if named["quant_method"] == "weight_only_int8":
-            options.setdefault("layout", "sm80")  # That backend holds no other.
+            options.setdefault("layout", "sm80")  # FastDeploy's CUDA backend always uses this layout.
         return ffn(**named, **options)
 
     return call

@@ -1,4 +1,4 @@
-"""What a decoder needs around its products. Arithmetic is float32, and a result is rounded once."""
+"""The embedding, RMSNorm and SwiGLU. Arithmetic is float32, and a result is rounded once."""
 
 import math
 

@@ -83,7 +83,7 @@ def _run(
     (a_codes, a_scale), (b_codes, b_scale) = check_codes_and_scales("a", a), check_codes_and_scales("b", b)
     weight_format = _check(a_codes, a_scale, b_codes, b_scale, out, addend, groups, layout)
     if isinstance(out, paddle.Tensor) and (not out.is_contiguous() or out.data_ptr() % 16) and out.size:
-        raise ValueError(f"the output must be contiguous and start on 16 bytes, not have strides {out.strides}")
+        raise ValueError(f"the output must be contiguous and aligned to 16 bytes, not have strides {out.strides}")
     backend = backend_for("auto", a_codes, weight_format)
     args = a_codes, a_scale, b_codes, b_scale, groups, addend, out, expected_rows, dispatch.CUDA_BACKENDS.get(backend)
     dispatch.run("fp8_gemm", reference.fp8_gemm, *args, backend=backend, cpu=cpu.fp8_gemm)

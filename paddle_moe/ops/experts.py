@@ -149,7 +149,7 @@ def _check_weights(gate_up: Operand, down: Operand, rows: object) -> MoEConfig:
         if isinstance(tensor, paddle.pir.Value):
             raise ValueError("These experts cannot be traced into a static graph: use to_static(full_graph=False).")
         if isinstance(tensor, Tensor) and not tensor._is_initialized():
-            raise ValueError(f"{name} must hold weights, but has no memory")
+            raise ValueError(f"{name} must hold weights, but its memory has been freed")
     check_tensor("down", down[0], (FP8,), None, rows if isinstance(rows, Tensor) else None)
     return _check_shapes(*gate_up, *down)
 
@@ -190,7 +190,7 @@ def _by_grouped_products(x: Tensor | Operand, ids: Tensor, weights: Tensor, gate
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(rows, matrices, out, row_experts)
         return out
 
-    # All segments as one group, which skips the rows after the last.
+    # Treat all the segments as one masked group, so that the unused rows at the end are skipped.
     codes, scales = _activate(product((codes, scales), gate_up).unsqueeze(0), ends[-1:], _is_packed(down))
     results = product((codes[0], scales[0]), down)
     return permute.ep_moe_expert_combine(results, row_weights, rows_by_expert, experts_by_token)

@@ -61,7 +61,7 @@ def _sample(
     check_choice("order", order, ORDERS)
     check_choice("batch_invariant", batch_invariant, (False, True))
     if batch_invariant and seeds is None:
-        raise ValueError("batch_invariant needs seeds, since a row's draw otherwise depends on its place")
+        raise ValueError("batch_invariant needs seeds, since a row's draw otherwise depends on its place in the batch")
     check_int("seed", seed, -1, MAX_INT64)
     if seeds is not None:
         _check_per_row("seeds", seeds, paddle.int64, rows)

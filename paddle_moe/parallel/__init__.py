@@ -1,1 +1,1 @@
-"""Expert and tensor parallelism on `paddle.distributed`, and the layouts of DeepEP. docs/parallelism.md has the use."""
+"""Expert and tensor parallelism on `paddle.distributed`, and DeepEP's layouts. See docs/parallelism.md."""

@@ -29,7 +29,7 @@ def member_group(group: Group | None) -> Group:
 
 
 def collective(constructor: Constructor) -> Constructor:
-    """Has a parallel layer's constructor raise on every rank if it raises on one, or if their `_settings()` differ."""
+    """Make a parallel layer's constructor raise on every rank if it raises on one, or if `_settings()` differ."""
 
     @functools.wraps(constructor)
     def construct(owner: Any, *args: Any, **options: Any) -> Any:
@@ -66,14 +66,14 @@ def _is_gloo(group: Group) -> bool:
 
 
 def check_sums_are_invariant(group: Group | None) -> None:
-    """An all-reduce adds in an order that depends on a value's place in the message. Two terms have only one sum."""
+    """An all-reduce's order of summation depends on a value's place in the message, unless there are two terms."""
     if group is not None and group.nranks > 2:
-        raise ValueError(f"batch_invariant needs sums over at most 2 ranks, not {group.nranks}")
+        raise ValueError(f"batch_invariant needs an all-reduce over at most 2 ranks, not {group.nranks}")
 
 
 def all_reduce(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
-    """The ranks' sum. It may take the place of `tensor`."""
-    if _is_gloo(group):  # It cannot add bf16.
+    """The sum over all ranks. It may overwrite `tensor`."""
+    if _is_gloo(group):  # gloo cannot add bf16.
         total = tensor.astype("float32")
         dist.all_reduce(total, group=group)
         return total.astype(tensor.dtype)
@@ -89,7 +89,7 @@ def gather_on_host(vector: paddle.Tensor, group: Group) -> np.ndarray:
 
 
 def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group: Group) -> paddle.Tensor:
-    """Gives rank r the next `sent[r]` of `rows`, and returns the `received[r]` from each in turn. No count is 0."""
+    """Send the next `sent[r]` of `rows` to each rank r, and return `received[r]` rows from each. No count is 0."""
     if not _is_gloo(group):
         output = paddle.empty([sum(received), rows.shape[1]], rows.dtype, device=rows.place)
         dist.stream.alltoall_single(output, rows, received, sent, group, use_calc_stream=True)

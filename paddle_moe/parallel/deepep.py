@@ -52,7 +52,7 @@ def low_latency(local: LocalWeights, recv_x: Quantized, counts: paddle.Tensor, e
 
 
 def _whole_experts(local: LocalWeights) -> tuple[LoadedExperts, paddle.Tensor]:
-    """Also returns a tensor on their device."""
+    """The rank's weights, which must be whole experts, and a tensor on their device."""
     config, group = local.shard.config, local.shard.group
     if local.shard.parallel == "tensor":
         raise ValueError('DeepEP\'s layouts need whole experts, so parallel must be "expert" or None, not "tensor"')

@@ -1,4 +1,4 @@
-"""What a rank computes with."""
+"""One rank's weights, and the computation on them."""
 
 from typing import NamedTuple
 

@@ -21,7 +21,7 @@ from paddle_moe.router import Router
 def forward(
     x: paddle.Tensor, router: Router, local: LocalWeights, capacity: int | None, fusion: Fusion
 ) -> paddle.Tensor:
-    """The steps of `fusion` are ops of their own here, and padding rows are routed like any others."""
+    """A parallel layer runs the steps of `fusion` as separate ops, and routes padding rows like any others."""
     _check_call(x, local, capacity)
     with places.as_default(x.place):
         if fusion.norm_weight is not None:
@@ -98,7 +98,8 @@ def _across_experts(
 
     if capacity is None:
         table = collectives.gather_on_host(counts, group)
-        if (most := int(table.sum(axis=0).max())) * choices > MAX_PAIRS:  # Every rank sees it, so none is left waiting.
+        # Every rank makes this same check, so none is left waiting for another.
+        if (most := int(table.sum(axis=0).max())) * choices > MAX_PAIRS:
             raise ValueError(f"A rank would receive {most} tokens, but one call takes at most {MAX_PAIRS // choices}")
         sent, received = table[group.rank].tolist(), table[:, group.rank].tolist()
         messages = messages[: sum(sent)]

@@ -57,7 +57,7 @@ class Shard:
         group = member_group(group)
         if parallel == "expert":
             return cls(config, parallel, group, deal(len(experts), group.nranks, group.rank), width, shared)
-        # The shared expert runs in the routed ones' launches, so it goes only to ranks that have those.
+        # The shared expert runs in the routed experts' launches, so only ranks with routed channels get a part of it.
         holders = min(group.nranks, num_blocks(len(width)))
         width, shared = (deal_blocks(len(whole), holders, group.rank) for whole in (width, shared))
         return cls(config, parallel, group, experts, width, shared)
@@ -80,7 +80,7 @@ class Shard:
 
     @functools.cached_property
     def shared_config(self) -> MoEConfig:
-        """The same for a shared expert that runs by itself. Its one score is its gate, or a softmax's 1."""
+        """The config for a shared expert that runs alone, as one routed expert whose weight is its gate or 1."""
         config = self._unrouted_config(1, len(self.shared_width))
         scoring = "sigmoid" if self.config.shared_gate else "softmax"
         return dataclasses.replace(config, scoring=scoring, renormalize=False, routed_scaling_factor=1.0)
@@ -90,7 +90,7 @@ class Shard:
         return dataclasses.replace(self.config, **sizes, top_k=1, num_groups=1, top_groups=1, shared_gate=False)
 
     def expected_rows(self, received: int, choices: int) -> int:
-        """Of one expert under even routing, among `received` tokens that each chose at least one of this rank's."""
+        """The rows of one expert under even routing, if each of the `received` tokens chose one of this rank's."""
         chance = 1 - (1 - len(self.experts) / self.config.num_experts) ** choices
         return round(received / chance * choices / self.config.num_experts)
 
@@ -110,7 +110,7 @@ class Shard:
         return routed if self.has_routed else None, shared if self.shared_width else None
 
     def quantize(self, formats: Formats, *whole: paddle.Tensor) -> Parts:
-        """Its part of the float gate-up and down, and the shared ones. It is cut last, to keep the layer's scales."""
+        """Quantise the whole float matrices, and then cut out this rank's part, so that all ranks share the scales."""
 
         def part(weight_format: WeightFormat, gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> Experts:
             experts = Experts.quantize(weight_format, gate_up, down)
@@ -122,7 +122,7 @@ class Shard:
         return routed, shared
 
     def read(self, stored: StoredLayer, formats: Formats) -> Parts:
-        """Its part of a checkpoint's matrices."""
+        """Read this rank's part of a checkpoint's matrices."""
         routed = self._read_routed(stored, formats.routed) if self.has_routed else None
         if not self.shared_width:
             return routed, None

@@ -1,4 +1,4 @@
-"""What a decoder needs around its products: the embedding, RMSNorm and the gated activation. Arithmetic is float32."""
+"""The embedding, RMSNorm and the gated activation. Arithmetic is float32."""
 
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ def swiglu(x: paddle.Tensor, kind: int, limit: float) -> paddle.Tensor:
 
 
 class Fusion(NamedTuple):
-    """The steps around a product that its kernels take in."""
+    """The steps before and after a GEMM that are fused into its kernels."""
 
     norm_weight: paddle.Tensor | None = None
     eps: float = 0.0
@@ -76,5 +76,5 @@ def epilogue(rows: paddle.Tensor, bias: paddle.Tensor | None, x: paddle.Tensor, 
 
 
 def in_16_bits(rows: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
-    """What the products see of the prologue's rows."""
+    """The prologue's rows, rounded to 16 bits as the GEMMs receive them."""
     return token_rows(rows) if x.dtype == paddle.float32 else rows

@@ -36,7 +36,7 @@ def groups_of_rows(a: paddle.Tensor, groups: paddle.Tensor) -> paddle.Tensor:
 
 
 def _strays(groups: paddle.Tensor) -> paddle.Tensor:
-    """Which rows name a group, but not the one by which the kernels multiply their tile."""
+    """Which rows belong to another group than the first row of their tile, whose weights the kernels use."""
     return (groups >= 0) & (groups != paddle.gather(groups, indices_along(groups, 0) // TILE_ROWS * TILE_ROWS))
 
 
@@ -52,7 +52,7 @@ def fp8_gemm(
     backend: int | None,
     product: Product = fp8.product,
 ) -> paddle.Tensor:
-    """Fills and returns `out`, but for rows that have no group."""
+    """Fill and return `out`. Rows without a group are left unchanged."""
     if 0 in out.shape:
         return out
     depth = a.shape[-1]

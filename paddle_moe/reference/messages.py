@@ -55,7 +55,7 @@ def message_layout(payload: Payload, hidden: int, choices: int) -> MessageLayout
 
 
 def deal(count: int, num_ranks: int, rank: int) -> range:
-    """A rank's run of `count` things. The first ranks get one more if they do not divide evenly."""
+    """One rank's contiguous share of `count` items. If they do not divide evenly, the first ranks get one more."""
     each, spare = divmod(count, num_ranks)
     return range(rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare))
 

@@ -77,7 +77,7 @@ def _sums(
     experts: Experts,
     rounded: bool = False,
 ) -> paddle.Tensor:
-    """Of `experts` on float32 rows, which are `rounded` if they are already what the first product sees."""
+    """The weighted sums of `experts` on float32 rows. `rounded` rows are already quantised for the first GEMM."""
     weight_format, scales = loaded.weight_format, loaded.activation_scales
     token_scale, hidden_scale = (None, None) if scales is None else paddle.split(scales, 2)
 

@@ -1,4 +1,4 @@
-"""Sampling by sorting, with float64 sums. It spends its random numbers as the kernel does, so both draw alike."""
+"""Sampling by sorting, with float64 sums. It uses random numbers as the kernel does, so both draw the same tokens."""
 
 import functools
 

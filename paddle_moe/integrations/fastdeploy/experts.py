@@ -20,7 +20,7 @@ _REPACKED: dict[tuple[str, str | None], type[Repacked]] = {
     ("CutlassWeightOnlyMoEMethod", "weight_only_int8"): Int8,
     ("ModelOptNvFp4FusedMoE", None): Nvfp4,
 }
-# Each makes the engine round as its trainer does.
+# Each of these switches makes FastDeploy round as its trainer does, which our kernels do not imitate.
 _TRAINER_SWITCHES = (
     "FD_USE_PHI_MOE_TOPK",
     "FD_USE_PHI_MOE_PERMUTE",
@@ -31,7 +31,7 @@ _micro_batch = threading.local()
 
 
 def take_over(engine: Engine, layer: Any) -> None:
-    """Sets functions on the engine's method object, whose type its loader goes by."""
+    """Replace the functions on the engine's method object. The object stays, because the loader checks its type."""
     method = layer.quant_method
     weights = _weights_of(engine, layer)
     if isinstance(weights, str):
@@ -49,7 +49,7 @@ def take_over(engine: Engine, layer: Any) -> None:
 
 
 def _weights_of(engine: Engine, layer: Any) -> BlockFp8 | Repacked | str:
-    """Or else the reason why we cannot run this layer."""
+    """The adapter for this layer's weights, or the reason why we cannot run the layer."""
     method, settings = layer.quant_method, layer.fd_config
     name, numbers = type(method).__name__, getattr(method, "moe_quant_type", None)
     if reason := first_reason(
@@ -200,7 +200,7 @@ def _choose(layer: Any, logits: paddle.Tensor) -> list[paddle.Tensor]:
 
 
 def _usual_rows(layer: Any, x: paddle.Tensor) -> int:
-    """Of an expert, if every rank has as many tokens as this one."""
+    """The usual number of rows for one expert, if every rank has as many tokens as this one."""
     return max(x.shape[0] * layer.top_k // layer.num_local_experts, 1)
 
 

@@ -1,4 +1,4 @@
-"""Our draw in place of FastDeploy's. Penalties, temperature and log-probabilities stay the engine's."""
+"""Our sampling kernel in place of FastDeploy's. The engine still handles penalties, temperature and logprobs."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ def take_over(engine: Engine, module: Any) -> None:
     if (chosen := engine.envs.FD_SAMPLING_CLASS.lower()) not in _NUCLEUS_SAMPLERS:
         return engine.keeps("sampler", f"FD_SAMPLING_CLASS is {chosen}")
     module.top_k_top_p_sampling = top_k_top_p_sampling
-    # 2.6 draws with this if no request limits top_p. A request's tokens must not depend on its neighbours' limits.
+    # FastDeploy 2.6 calls this if no request limits top_p. Replace it too, or a request's tokens would depend on the
+    # others' limits.
     if hasattr(module, "_random_sample"):
         module._random_sample = random_sample
     engine.hands_over("sampler")

@@ -74,7 +74,8 @@ class Repacked(ABC):
             config = self._config
             with places.as_default(layer.down_proj_weight.place), paddle.no_grad():
                 weight_format, state = self._read(layer)
-                state[ROUTER] = paddle.zeros([config.num_experts, config.hidden_size], "float32")  # The gate routes.
+                # FastDeploy's gate does the routing.
+                state[ROUTER] = paddle.zeros([config.num_experts, config.hidden_size], "float32")
                 state[BIAS] = paddle.zeros([config.num_experts], "float32")
                 packed = self._packed or FusedMoE(config, weight_format)
                 packed.set_state_dict(state)
