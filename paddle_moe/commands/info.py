@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"kernels:  {', '.join(built) or 'not built'}")
     print(f"device:   {describe_device()}")
     print("backends:")
+    width = max(map(len, FORMATS))
     for name in (*FORMATS, None):
         backend, reason = choice_for("auto", paddle.empty([1], "uint8"), name)
-        print(f"  {name or 'attention':11}{backend.value:10}({reason})")
+        print(f"  {name or 'attention':{width}} {backend.value:9} ({reason})")

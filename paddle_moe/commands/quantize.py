@@ -56,5 +56,5 @@ def run(args: argparse.Namespace) -> None:
             on_layer=lambda index, error: print(f"layer {index}: {error:.2%} error in the weights", flush=True),
         )
     if left_out := quantizer.companions.left_out:
-        print(f"Not copied, as other weights or links to folders: {', '.join(map(repr, left_out))}")
+        print(f"Not copied, because they hold other weights or link to folders: {', '.join(map(repr, left_out))}")
     print(f"Wrote {args.dest} ({filesize.decimal(size)})")

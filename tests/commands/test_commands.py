@@ -12,6 +12,7 @@ import pytest
 
 from paddle_moe import FusedMoE, cli
 from paddle_moe.backends import cpu
+from paddle_moe.formats import FORMATS
 from tests.equipment import ROOT
 from tests.equipment.moe_cases import own_backend
 
@@ -50,7 +51,9 @@ def test_a_command_is_quiet_without_ccache_and_logs_no_request(tmp_path):
 def test_info(device, capsys):
     paddle.set_device(device)
     assert cli.main(["info"]) == 0
-    assert f"device:   {device}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"device:   {device}" in printed
+    assert re.findall(r"^  (\w+) +\w+ +\(", printed, re.MULTILINE) == [*FORMATS, "attention"]
 
 
 @pytest.mark.gpu
