@@ -107,7 +107,7 @@ def _check_absent(why: str, **tensors: paddle.Tensor | None) -> None:
 def _check_layout(layout: str | None) -> str:
     if layout is None:
         raise ValueError(
-            'layout must name the int8 weights' layout: "plain", or for those from weight_quantize "sm80" (its arch 75 '
+            'layout must say how the weights are stored: "plain", or for those from weight_quantize "sm80" (arch 75 '
             'or later), "sm70" or "metax". plain_int8_weight converts them once.'
         )
     check_choice("layout", layout, LAYOUTS)

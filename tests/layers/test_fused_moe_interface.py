@@ -155,7 +155,7 @@ def test_the_router_sees_unrounded_tokens(device, backend, dtype):
 
 def test_a_buffer_cannot_be_replaced():
     layer = make_layer(ERNIE)
-    with pytest.raises(AttributeError, match="load it with set_state_dict"):
+    with pytest.raises(AttributeError, match="use set_state_dict"):
         layer.down_proj_weight = paddle.zeros_like(layer.down_proj_weight)
 
 
