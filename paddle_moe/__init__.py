@@ -9,6 +9,7 @@ from paddle_moe.config import MoEConfig
 from paddle_moe.conversion import convert
 from paddle_moe.layers.embedding import Embedding
 from paddle_moe.layers.fused_moe import FusedMoE
+from paddle_moe.layers.latent_attention import LatentAttention
 from paddle_moe.layers.linear import FP8Linear, Linear
 from paddle_moe.layers.mlp import MLP
 from paddle_moe.layers.paged_attention import PagedAttention
@@ -24,6 +25,7 @@ __all__ = [
     "Embedding",
     "FP8Linear",
     "FusedMoE",
+    "LatentAttention",
     "Linear",
     "MoEConfig",
     "PagedAttention",

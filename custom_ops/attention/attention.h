@@ -1,7 +1,9 @@
 // Parameters and launchers of the attention kernels.
 #pragma once
 
+#include "common/backend.h"
 #include "common/device.h"
+#include "common/scratch.h"
 
 namespace paddle_moe::attention {
 
@@ -13,8 +15,15 @@ constexpr int kWarpRows = 16;
 // Keys in a slab: one copy and one step of the product with V. A slab never crosses the end of a cache block.
 constexpr int kSlabKeys = 16;
 
+// The heads of latent attention, once they are expanded: the only ones whose values are narrower than their keys.
+constexpr int kExpandedDim = 192;
+__host__ __device__ constexpr int ValueDimOf(int head_dim) { return head_dim == kExpandedDim ? 128 : head_dim; }
+
 constexpr int kMostDecodeWarps = 8;
 constexpr int kMostClusterBlocks = 8;  // Larger clusters do not find room on all SMs.
+
+// The direct kernel can rotate heads up to this wide: one warp holds a new key and its value.
+constexpr int kWidestRotatedInside = 128;
 
 // Divides by multiplying: a division takes a lone warp a tenth of a microsecond.
 struct Divisor {
@@ -66,12 +75,20 @@ struct Params {
   float scale_log2;        // the softmax scale times log2(e)
   int window_left, window_right;
   bool top_left;  // The first query lines up with the first key, and not the last with the last.
-  void* out;      // [tokens, heads, head_dim]
+  void* out;      // [tokens, heads, value_dim]
   float* lse;     // null, [heads, tokens] with query_offsets, else [sequences, heads, max_queries]
-  // Sequences of up to this many queries go to the decode kernel, and the others to a prefill kernel.
+  // Sequences of up to this many queries go to the decode kernel, and the others to a tiled kernel.
   int decode_queries;
+  int value_dim;
+  const float* sinks;      // [heads] or null: one more score for each query, whose value is zero
+  bool batch_invariant;    // A row's bits depend only on its query and on the keys that it sees.
+  bool lengths_are_final;  // They were written before the previous kernel released this one.
+  // If there are [tokens] kinds, the tiled kernels skip a sequence whose first token is not of their own.
+  const uint8_t* token_kinds;
+  uint8_t own_kind;
 
   __host__ __device__ int group() const { return num_heads / num_kv_heads; }
+  __host__ __device__ bool has_tiles() const { return decode_queries == 0 || max_queries > decode_queries; }
 };
 
 // How the decode kernels divide their work. A unit is a KV head and one tile of 16 (query, head) rows of its group.
@@ -80,13 +97,13 @@ struct DecodeConfig {
   int num_units;
   int cluster_size;        // blocks for each unit of each sequence in the direct kernel; 0 chooses the balanced kernel
   Divisor num_teams;       // of the balanced kernel; a team has a block for each unit
-  int warps;               // 4 or 8
+  int warps;               // 2, 4 or 8
   int stages;              // slabs in each warp's ring: 2 or 3
   int least_shared_bytes;  // caps the blocks on an SM
   int prefetching_rows;    // leading rows of the grid: those that may start before the previous kernel ends
 };
 
-int ChooseDecodeQueries(const Params& params);
+int ChooseDecodeQueries(const Params& params, Backend backend, const DeviceInfo& device);
 DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device);
 int64_t BalancedScratchFloats(const Params& params, const DecodeConfig& config);
 
@@ -97,7 +114,16 @@ void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const 
                         cudaStream_t stream);
 void LaunchBalancedDecode(const Params& params, const DecodeConfig& config, float* scratch, cudaStream_t stream);
 
-void LaunchPortablePrefill(const Params& params, cudaStream_t stream);
-void LaunchHopperPrefill(const Params& params, int* ticket_counter, cudaStream_t stream);
+void LaunchPortablePrefill(const Params& params, Scratch& scratch, cudaStream_t stream);
+void LaunchHopperPrefill(const Params& params, Scratch& scratch, cudaStream_t stream);
+
+// TMA cannot describe an empty cache.
+inline bool UsesTma(const Params& params, Backend backend) {
+  return backend == Backend::kSm90 && params.cache.capacity() > 0;
+}
+
+inline void LaunchPrefill(const Params& params, Backend backend, Scratch& scratch, cudaStream_t stream) {
+  (UsesTma(params, backend) ? LaunchHopperPrefill : LaunchPortablePrefill)(params, scratch, stream);
+}
 
 }  // namespace paddle_moe::attention

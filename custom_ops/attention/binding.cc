@@ -1,89 +1,10 @@
 // The two ops behind every attention function, `rope_and_cache` and `attention`, and `paged_attention`, which is both.
-#include "common/binding.h"
-
-#include "attention/attention.h"
-#include "attention/rope.h"
+#include "attention/tensors.h"
 
 namespace paddle_moe::attention {
 namespace {
 
 constexpr int kTopLeft = -2;  // as `window_left`; TOP_LEFT in paddle_moe/reference/attention.py
-
-int64_t StrideBytes(const Tensor& tensor, int axis) {
-  const int64_t item_bytes = phi::SizeOf(tensor.dtype());
-  // Paddle leaves any stride on an axis of one; TMA would refuse most.
-  return item_bytes * (tensor.dims()[axis] == 1 ? tensor.shape().back() : tensor.strides()[axis]);
-}
-
-// Views whose heads are contiguous and aligned, such as slices of a packed qkv, need no copy.
-Tensor WithAlignedHeads(const Tensor& tensor) {
-  if (tensor.numel() == 0) return tensor;
-  const int last = tensor.dims().size() - 1;
-  bool is_usable = tensor.strides()[last] == 1 && reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
-  for (int axis = 0; axis < last; ++axis) {
-    is_usable &= StrideBytes(tensor, axis) > 0 && StrideBytes(tensor, axis) % 16 == 0;
-  }
-  return is_usable ? tensor : Aligned(tensor);
-}
-
-// [tokens, heads, head_dim] or [batch, length, heads, head_dim], as one block of rows.
-struct Tokens {
-  Tensor tensor;
-  int count;
-  HeadRows rows;
-
-  explicit Tokens(const Tensor& given) : tensor(WithAlignedHeads(given)) {
-    const Shape shape = tensor.shape();
-    const bool is_batched = shape.size() == 4;
-    if (is_batched && shape[0] > 1 && shape[1] > 1 && tensor.strides()[0] != shape[1] * tensor.strides()[1]) {
-      tensor = Aligned(tensor);
-    }
-    count = shape[0] * (is_batched ? shape[1] : 1);
-    const int64_t row_bytes = StrideBytes(tensor, is_batched && shape[1] > 1 ? 1 : 0);
-    rows = {Data<char>(tensor), row_bytes, row_bytes, StrideBytes(tensor, shape.size() - 2)};
-  }
-};
-
-// Keeps alive the tensors that a KvCache points to. Keys of rank 3 are one block.
-struct CacheTensors {
-  Tensor k, v;
-  OptionalTensor table, k_scale, v_scale;
-  int row_axis, head_axis;
-
-  CacheTensors(const Tensor& keys, const Tensor& values, const OptionalTensor& block_table,
-               const OptionalTensor& key_scale, const OptionalTensor& value_scale, bool heads_first)
-      : k(WithAlignedHeads(keys)),
-        v(WithAlignedHeads(values)),
-        table(Aligned(block_table)),
-        k_scale(Aligned(key_scale)),
-        v_scale(Aligned(value_scale)),
-        row_axis(k.dims().size() - (heads_first ? 2 : 3)),
-        head_axis(k.dims().size() - (heads_first ? 3 : 2)) {}
-
-  // Kernels that write need the caller's own memory.
-  void CheckInPlace(const Tensor& keys, const Tensor& values) const {
-    if (Data(k) != Data(keys) || Data(v) != Data(values))
-      throw pybind11::value_error("k_cache and v_cache must have contiguous heads that start on 16 bytes");
-  }
-
-  int num_heads() const { return k.dims()[head_axis]; }
-
-  KvCache Describe() const {
-    const auto rows = [&](const Tensor& tensor) {
-      return HeadRows{Data<char>(tensor), StrideBytes(tensor, 0), StrideBytes(tensor, row_axis),
-                      StrideBytes(tensor, head_axis)};
-    };
-    const bool is_empty = k.numel() == 0 || (table && table->numel() == 0);
-    return {rows(k),
-            rows(v),
-            k.dims().size() == 4 ? static_cast<int>(k.dims()[0]) : 1,
-            is_empty ? 0 : static_cast<int>(k.dims()[row_axis]),
-            Data<int>(table),
-            table ? static_cast<int>(table->dims()[1]) : 0,
-            Data<float>(k_scale),
-            Data<float>(v_scale)};
-  }
-};
 
 int WindowSide(int side) { return side < 0 ? kUnbounded : std::min(side, kUnbounded); }
 
@@ -94,39 +15,37 @@ Shape LseShape(const Shape& q, bool with_lse) {
 
 // A `rope` makes the queries and writes the cache first.
 void Attend(Params params, Backend backend, const RopeParams* rope, const Tensor& beside, cudaStream_t stream) {
-  params.decode_queries = ChooseDecodeQueries(params);
-  const bool prefills = params.max_queries > params.decode_queries, decodes = params.decode_queries > 0;
+  params.decode_queries = ChooseDecodeQueries(params, backend, CurrentDevice());
+  const bool decodes = params.decode_queries > 0;
   const DecodeConfig config = decodes ? ChooseDecodeConfig(params, CurrentDevice()) : DecodeConfig{};
-  const bool rotates_inside = rope && params.max_queries == 1 && config.cluster_size > 0;
+  const bool rotates_inside =
+      rope && params.max_queries == 1 && config.cluster_size > 0 && params.head_dim <= kWidestRotatedInside;
   if (rope && !rotates_inside) LaunchRopeAndCache(*rope, stream);
-  Tensor counter, scratch;
-  if (prefills && backend == Backend::kSm90 && params.cache.capacity() > 0) {
-    counter = Allocate({1}, DataType::INT32, beside.place());
-    LaunchHopperPrefill(params, Data<int>(counter), stream);
-  } else if (prefills) {
-    LaunchPortablePrefill(params, stream);
-  }
+  params.lengths_are_final = rope != nullptr;
+  if (params.has_tiles())
+    WithScratch(beside, [&](Scratch& scratch) { LaunchPrefill(params, backend, scratch, stream); });
   if (config.cluster_size > 0) {
     LaunchDirectDecode(params, config, rotates_inside ? rope : nullptr, stream);
   } else if (decodes) {
-    scratch = Allocate({BalancedScratchFloats(params, config)}, DataType::FLOAT32, beside.place());
+    const Tensor scratch = Allocate({BalancedScratchFloats(params, config)}, DataType::FLOAT32, beside.place());
     LaunchBalancedDecode(params, config, Data<float>(scratch), stream);
   }
 }
 
 Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& block_table,
                   const OptionalTensor& k_scale, const OptionalTensor& v_scale, const OptionalTensor& query_offsets,
-                  const OptionalTensor& key_offsets, const OptionalTensor& key_counts, bool keys_appended,
-                  bool heads_first, int max_queries, float scale, int window_left, int window_right, bool with_lse,
-                  int backend) {
+                  const OptionalTensor& key_offsets, const OptionalTensor& key_counts, const OptionalTensor& sinks,
+                  bool keys_appended, bool heads_first, int max_queries, float scale, int window_left, int window_right,
+                  bool with_lse, bool batch_invariant, int backend) {
   const DeviceScope scope(q);
   const Shape shape = q.shape();
-  const Tensor out = Allocate(q.dims(), q.dtype(), q.place());
+  const Tensor out = Allocate(common::make_ddim(WithLastAxis(shape, v.shape().back())), q.dtype(), q.place());
   const Tensor lse = Allocate(common::make_ddim(LseShape(shape, with_lse)), DataType::FLOAT32, q.place());
   if (q.numel() == 0) return {out, lse};
   const Tokens queries(q);
   const CacheTensors cache(k, v, block_table, k_scale, v_scale, heads_first);
-  const OptionalTensor lengths[] = {Aligned(query_offsets), Aligned(key_offsets), Aligned(key_counts)};
+  const OptionalTensor lengths[] = {Aligned(query_offsets), Aligned(key_offsets), Aligned(key_counts)},
+                       sink_scores = Aligned(sinks);
 
   Params params{};
   params.type = FloatTypeOf(q);
@@ -134,7 +53,7 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   params.num_tokens = queries.count;
   params.num_heads = shape[shape.size() - 2];
   params.num_kv_heads = cache.num_heads();
-  params.head_dim = shape.back();
+  params.head_dim = shape.back(), params.value_dim = ValueDimOf(params.head_dim);
   params.q = queries.rows;
   params.cache = cache.Describe();
   params.query_offsets = Data<int>(lengths[0]);
@@ -148,32 +67,19 @@ Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   params.window_right = WindowSide(window_right);
   params.out = Data(out);
   params.lse = Data<float>(lse);
+  params.sinks = Data<float>(sink_scores);
+  params.batch_invariant = batch_invariant;
   Attend(params, BackendOf(backend), nullptr, q, scope.stream());
   return {out, lse};
 }
 
-Shapes AttentionShapes(const Shape& q, const Shape&, const Shape&, OptionalShape, OptionalShape, OptionalShape,
-                       OptionalShape, OptionalShape, OptionalShape, bool, bool, int, float, int, int, bool with_lse,
-                       int) {
-  return {q, LseShape(q, with_lse)};
+Shapes AttentionShapes(const Shape& q, const Shape&, const Shape& v, OptionalShape, OptionalShape, OptionalShape,
+                       OptionalShape, OptionalShape, OptionalShape, OptionalShape, bool, bool, int, float, int, int,
+                       bool with_lse, bool, int) {
+  return {WithLastAxis(q, v.back()), LseShape(q, with_lse)};
 }
 
 DataTypes AttentionTypes(DataType q) { return {q, DataType::FLOAT32}; }
-
-// Either `cos` and `sin` are [positions, width], or `cos` is the engine's [slots?, 2, 1, positions, 1, width].
-RotaryTable DescribeRotary(const Tensor& cos, const OptionalTensor& sin, int dim, bool neox) {
-  const Shape shape = cos.shape();
-  const int num_positions = sin ? shape[0] : shape[shape.size() - 3];
-  const int64_t position_bytes = shape.back() * phi::SizeOf(cos.dtype()), table_bytes = num_positions * position_bytes;
-  return {Data<char>(cos),
-          sin ? Data<char>(sin) : Data<char>(cos) + table_bytes,
-          FloatTypeOf(cos),
-          shape.size() == 6 && shape[0] > 1 ? 2 * table_bytes : 0,
-          position_bytes,
-          num_positions,
-          dim,
-          neox};
-}
 
 Shapes RotatedShapes(const Shape& q, int num_heads, int num_kv_heads, int head_dim, bool returns_kv) {
   const Shape kv{returns_kv ? q[0] : 0, num_kv_heads, head_dim};
@@ -254,15 +160,16 @@ Shapes PagedAttentionShapes(const Shapes& inputs, const std::vector<Shapes>&, co
 Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
                        const OptionalTensor& k_scale, const OptionalTensor& v_scale, const OptionalTensor& rotary_embs,
                        const Tensor& query_offsets, const Tensor& first_positions, const OptionalTensor& q_norm,
-                       const OptionalTensor& k_norm, int num_heads, int num_kv_heads, int head_dim, int rotary_dim,
-                       bool neox, bool heads_first, float norm_eps, int max_queries, float scale, int window_left,
-                       bool follows_projection, int backend) {
+                       const OptionalTensor& k_norm, const OptionalTensor& sinks, int num_heads, int num_kv_heads,
+                       int head_dim, int rotary_dim, bool neox, bool heads_first, float norm_eps, int max_queries,
+                       float scale, int window_left, bool batch_invariant, bool follows_projection, int backend) {
   const DeviceScope scope(given);
   const int64_t num_tokens = given.dims()[0];
   const Tensor out = Allocate({num_tokens, int64_t{num_heads} * head_dim}, given.dtype(), given.place());
   if (num_tokens == 0) return {out};
   const Tensor qkv = WithAlignedHeads(given), offsets = Aligned(query_offsets), positions = Aligned(first_positions);
-  const OptionalTensor table = Aligned(rotary_embs), norms[] = {Aligned(q_norm), Aligned(k_norm)};
+  const OptionalTensor table = Aligned(rotary_embs), norms[] = {Aligned(q_norm), Aligned(k_norm)},
+                       sink_scores = Aligned(sinks);
   const Tokens queries(Allocate({num_tokens, num_heads, head_dim}, given.dtype(), given.place()));
   const CacheTensors cache(k_cache, v_cache, block_table, k_scale, v_scale, heads_first);
   cache.CheckInPlace(k_cache, v_cache);
@@ -272,7 +179,8 @@ Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor&
   params.query_offsets = Data<int>(offsets), params.max_queries = std::min(max_queries, queries.count);
   params.key_counts = Data<int>(positions), params.keys_appended = true;
   params.scale_log2 = scale * M_LOG2E, params.window_left = WindowSide(window_left);
-  params.out = Data(out);
+  params.out = Data(out), params.value_dim = head_dim;
+  params.sinks = Data<float>(sink_scores), params.batch_invariant = batch_invariant;
 
   RopeParams rope{params.type,  params.num_tokens, params.num_sequences, params.num_sequences, num_heads,
                   num_kv_heads, head_dim};
@@ -289,18 +197,19 @@ Tensors PagedAttention(const Tensor& given, const Tensor& k_cache, const Tensor&
 
 PADDLE_MOE_OP(paged_attention, PagedAttention, PagedAttentionShapes, FirstType)
     .Inputs({"qkv", "k_cache", "v_cache", "block_table", Optional("k_scale"), Optional("v_scale"),
-             Optional("rotary_embs"), "query_offsets", "first_positions", Optional("q_norm"), Optional("k_norm")})
+             Optional("rotary_embs"), "query_offsets", "first_positions", Optional("q_norm"), Optional("k_norm"),
+             Optional("sinks")})
     .Attrs({"num_heads: int", "num_kv_heads: int", "head_dim: int", "rotary_dim: int", "neox: bool",
             "heads_first: bool", "norm_eps: float", "max_queries: int", "scale: float", "window_left: int",
-            "follows_projection: bool", "backend: int"})
+            "batch_invariant: bool", "follows_projection: bool", "backend: int"})
     .Outputs({"out", "k_cache_out", "v_cache_out"})
     .SetInplaceMap({{"k_cache", "k_cache_out"}, {"v_cache", "v_cache_out"}});
 
 PADDLE_MOE_OP(attention, Attention, AttentionShapes, AttentionTypes)
     .Inputs({"q", "k", "v", Optional("block_table"), Optional("k_scale"), Optional("v_scale"),
-             Optional("query_offsets"), Optional("key_offsets"), Optional("key_counts")})
+             Optional("query_offsets"), Optional("key_offsets"), Optional("key_counts"), Optional("sinks")})
     .Attrs({"keys_appended: bool", "heads_first: bool", "max_queries: int", "scale: float", "window_left: int",
-            "window_right: int", "with_lse: bool", "backend: int"})
+            "window_right: int", "with_lse: bool", "batch_invariant: bool", "backend: int"})
     .Outputs({"out", "lse"});
 
 PADDLE_MOE_OP(rope_and_cache, RopeAndCache, RopeAndCacheShapes, RopeAndCacheTypes)

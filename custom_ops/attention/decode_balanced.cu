@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 
 int64_t BalancedScratchFloats(const Params& params, const DecodeConfig& config) {
   const int64_t rows = int64_t{2} * config.num_teams.value * params.decode_queries * params.num_heads;
-  return rows * (params.head_dim == 64 ? sizeof(PartRow<64>) : sizeof(PartRow<128>)) / 4;
+  return rows * (params.head_dim - 64 + sizeof(PartRow<64>) / 4);
 }
 
 void LaunchBalancedDecode(const Params& params, const DecodeConfig& config, float* scratch, cudaStream_t stream) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "attention/results.cuh"
 #include "attention/warp_attention.cuh"
 #include "common/launch.cuh"
 
@@ -55,8 +56,9 @@ struct alignas(16) PartRow {
 template <typename T>
 __device__ __forceinline__ void StoreResult(const Params& params, const Sequence& sequence, int query, int head,
                                             int quad, const Part& part) {
-  reinterpret_cast<uint2*>(OutputRow(params, sequence, query, head))[quad] = {PackPair<T>(part.mean.x, part.mean.y),
-                                                                              PackPair<T>(part.mean.z, part.mean.w)};
+  const float share = ShareBesideSink(params, head, part.lse_log2);
+  reinterpret_cast<uint2*>(OutputRow(params, sequence, query, head))[quad] = {
+      PackPair<T>(part.mean.x * share, part.mean.y * share), PackPair<T>(part.mean.z * share, part.mean.w * share)};
   if (quad == 0) StoreLse(params, sequence, query, head, part.lse_log2);
 }
 
@@ -72,30 +74,6 @@ __device__ __forceinline__ bool IsDecoded(const Params& params, const Sequence& 
 // At least one, so that a sequence without keys gets its zeros. `stride` is a power of two.
 __device__ __forceinline__ int CountSteps(const Params& params, const Sequence& sequence, int stride) {
   return max((sequence.num_keys - FirstSlabKey(params, sequence) + stride - 1) >> (__ffs(stride) - 1), 1);
-}
-
-// Gives zeros to the tokens after the last sequence, and NaN to a sequence that breaks the promise of max_queries.
-template <typename T>
-__device__ __forceinline__ void FillUnattendedTokens(const Params& params) {
-  if (!params.query_offsets) return;
-  const auto fill = [&](const Sequence& sequence, float value, float lse, int warp, int num_warps) {
-#pragma unroll 1
-    for (int row = warp; row < sequence.num_queries * params.num_heads; row += num_warps) {
-      if (LaneIndex() * 4 >= params.head_dim) break;
-      StoreResult<T>(params, sequence, row / params.num_heads, row % params.num_heads, LaneIndex(),
-                     {{value, value, value, value}, lse});
-    }
-  };
-  const int warp = (blockIdx.y * gridDim.x + blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
-  const int num_warps = gridDim.x * gridDim.y * (blockDim.x / 32);
-  const int used = Clamp(params.query_offsets[params.num_sequences], 0, params.num_tokens);
-  fill({0, used, params.num_tokens - used}, 0, -INFINITY, warp, num_warps);
-  if (params.max_queries > params.decode_queries) return;
-#pragma unroll 1
-  for (int index = warp; index < params.num_sequences; index += num_warps) {
-    const Sequence sequence = LoadSequence(params, index);
-    if (sequence.num_queries > params.decode_queries) fill(sequence, NAN, NAN, 0, 1);
-  }
 }
 
 // A block's first slabs are at first_key, and the following ones `stride` keys apart.
@@ -195,7 +173,8 @@ class DecodeBlock {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (8 * i >= live_rows) break;
-      const RowTotal total = attention.Total(i);
+      const RowWeight weight = attention.Weight(i);
+      const RowTotal total = TotalOf(weight.base, weight.sum);
       PartRow<kDim>& result = ResultsOf(warp_)[LaneIndex() / 4 + 8 * i];
       if (LaneIndex() % 4 == 0) result.lse_log2 = total.lse_log2;
 #pragma unroll

@@ -5,11 +5,22 @@
 
 namespace paddle_moe::attention {
 
-int ChooseDecodeQueries(const Params& params) {
-  // Past four row tiles the products cost more than the reads, and the prefill kernels do them faster.
-  if (params.max_queries * int64_t{params.group()} <= 4 * kWarpRows) return std::max(params.max_queries, 1);
-  if (!params.query_offsets && params.max_queries > 1) return 0;
-  return std::max(kWarpRows / params.group(), 1);
+int ChooseDecodeQueries(const Params& params, Backend backend, const DeviceInfo& device) {
+  if (params.batch_invariant || params.value_dim != params.head_dim) return 0;
+  if (params.max_queries <= 1) return 1;
+
+  // Each tile of 16 rows reads the keys again, but the tiled kernels need three launches. Up to four row tiles cost
+  // little more than one while the keys come from memory.
+  const int64_t row_tiles = CeilDiv(params.max_queries * int64_t{params.group()}, kWarpRows);
+  const int64_t kv_heads = int64_t{params.num_kv_heads} * params.num_sequences;
+  const double keys =
+      double(kv_heads) * std::min<int64_t>(params.cache.capacity(), int64_t{params.window_left} + params.max_queries);
+  const bool is_small = row_tiles * kv_heads <= device.num_sms &&
+                        (row_tiles - 1) * keys <= (row_tiles <= 4 ? 3072 : 1024) * device.num_sms;
+  // Hopper's tiled kernel keeps up with memory even on one query, unless it has to widen FP8.
+  const bool tiles_keep_up = backend == Backend::kSm90 && !params.cache.is_fp8();
+  if (row_tiles == 1 || is_small || (row_tiles == 2 && !tiles_keep_up)) return params.max_queries;
+  return tiles_keep_up || !params.query_offsets ? 0 : std::max(kWarpRows / params.group(), 1);
 }
 
 DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) {
@@ -26,9 +37,13 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
   const int most_keys = std::min(params.cache.capacity(), params.window_left + params.decode_queries);
 
   // Half of the SMs can draw the whole bandwidth, and the next kernel can then start on the others.
-  const auto leaves_half = [&](int cluster_size) { return 2 * cluster_size * num_blocks <= device.num_sms; };
+  // Several row tiles read the same keys, so the rate of each SM limits them, and small clusters take all SMs.
+  const auto has_room = [&](int size) {
+    const bool takes_all = config.row_tiles.value > 1 && (size == 2 || size == 4);
+    return (takes_all ? 1 : 2) * size * num_blocks <= device.num_sms;
+  };
   int cluster_size = 1;
-  while (device.capability >= 90 && cluster_size < kMostClusterBlocks && leaves_half(2 * cluster_size) &&
+  while (device.capability >= 90 && cluster_size < kMostClusterBlocks && has_room(2 * cluster_size) &&
          most_keys > cluster_size * 4 * kSlabKeys) {
     cluster_size *= 2;
   }
@@ -38,14 +53,15 @@ DecodeConfig ChooseDecodeConfig(const Params& params, const DeviceInfo& device) 
 
   // With many sequences an SM gets two small blocks, so that one streams while the other starts or finishes.
   // Widening FP8 takes eight warps on each SM to keep up with memory.
-  const bool is_fp8 = params.cache.is_fp8(), is_sparse = is_direct && leaves_half(cluster_size);
+  const bool is_fp8 = params.cache.is_fp8(), is_sparse = is_direct && has_room(cluster_size);
   const int slab_bytes = 2 * kSlabKeys * params.head_dim * (is_fp8 ? 1 : 2);
   const auto fits = [&](int warps, int stages) {
-    constexpr int kInboxBytes = 13 << 10;  // with the rotated queries
-    return warps * stages * slab_bytes + kInboxBytes <= device.max_shared_bytes;
+    const int inbox_bytes = kWarpRows * params.head_dim * 6 + 1024;  // with the rotated queries
+    return warps * stages * slab_bytes + inbox_bytes <= device.max_shared_bytes;
   };
   config.stages = is_fp8 || (is_sparse && fits(4, 3)) ? 3 : 2;
   config.warps = num_blocks <= device.num_sms && (is_fp8 || !is_sparse) && fits(8, config.stages) ? 8 : 4;
+  if (!fits(config.warps, config.stages)) config.warps = 2;  // for heads of 256 in 99 KB
   // If a third block fitted, blocks that start early would crowd the SMs that finish first and leave others idle.
   config.least_shared_bytes = is_sparse ? 0 : RoundUp(device.max_shared_bytes / 3 + 1, 1024);
   config.num_teams = std::max(device.num_sms * 8 / config.warps / config.num_units, 1);

@@ -149,8 +149,10 @@ void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const 
     const int query_bytes = rope ? sizeof(QueryRows<Format::kHeadDim>) : 0;
     const LaunchShape shape{dim3(config.num_units * config.cluster_size, params.num_sequences), dim3(config.warps * 32),
                             DecodeBlock<Format>::SharedBytes(config) + inbox_bytes + query_bytes, config.cluster_size};
-    rope ? LaunchWithAllSharedMemory<DirectKernel<Format, true>>(shape, stream, params, config, *rope)
-         : Launch<DirectKernel<Format, false>>(shape, stream, params, config, RopeParams{});
+    if constexpr (Format::kHeadDim <= kWidestRotatedInside) {
+      if (rope) return LaunchWithAllSharedMemory<DirectKernel<Format, true>>(shape, stream, params, config, *rope);
+    }
+    Launch<DirectKernel<Format, false>>(shape, stream, params, config, RopeParams{});
   });
 }
 

@@ -1,70 +1,153 @@
-// Attention for sequences with many queries, on TMA and WGMMA. One block for each SM draws tiles of 128 rows.
+// Attention in tiles of 128 rows, on TMA and WGMMA, with one block on each SM.
 //
 // Two consumer warpgroups own 64 rows each. The product with V goes out 16 keys at a time and runs while the next
 // keys' weights are computed, and one warpgroup's products fill the gaps in the other's.
-#include <numeric>
-#include <tuple>
-
-#include "attention/prefill_sm90_ring.cuh"
-#include "attention/softmax.cuh"
+#include "attention/formats.cuh"
+#include "attention/ring_sm90.cuh"
+#include "attention/wgmma.cuh"
+#include "attention/widen.h"
 #include "common/launch.cuh"
-#include "common/mma.cuh"
-#include "common/tensor_map.h"
 
 namespace paddle_moe::attention {
 namespace sm90 {
+
+constexpr int kFixerWarps = 3, kConsumerWarps = 8;
+constexpr int kThreads = (1 + kFixerWarps + kConsumerWarps) * 32;
+constexpr int kRowPanelBytes = 128 * 128;
+
+// Wider heads leave registers for only 64 keys' scores, and heads of 256 none for Q.
+template <int kDim>
+struct Geometry {
+  static constexpr int kTileRows = 128, kStepKeys = kDim > 128 ? 64 : 128;
+  static constexpr int kKeyPanels = kDim / kPanelColumns, kValuePanels = ValueDimOf(kDim) / kPanelColumns;
+  static constexpr int kKeyPanelBytes = kStepKeys * 128;
+  static constexpr bool kHoldsQueries = kDim < 256;
+  static constexpr int kStages = kHoldsQueries ? 6 : 5, kStageBytes = std::min(kKeyPanels, 2) * kRowPanelBytes;
+  // A tile takes three stages or more, so the loader is at most three ahead of the one being stored.
+  static constexpr int kTileSlots = 4;
+};
+
 namespace {
 
-constexpr int kThreads = (1 + kFixerWarps + kConsumerWarps) * 32;
+template <int kDim>
+struct Shared {
+  using Sizes = Geometry<kDim>;
+
+  char stages[Sizes::kStages][Sizes::kStageBytes];
+  char results[Sizes::kValuePanels][kRowPanelBytes];  // until then Q, if the registers do not hold it
+  RingState<Sizes> ring;
+};
+
+struct WidenedMaps {
+  CUtensorMap k, v;
+  const WidenedKeys* sequences;  // null if there is no copy
+};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-namespace gmma = cute::SM90::GMMA;
-using gmma::Major;
-
-template <typename T, Major kMajor, int kTiles, size_t... kIndices>
-__device__ __forceinline__ void WgmmaFromRegisters(const uint32_t (&a)[4], uint64_t b, float (&sums)[kTiles][4],
-                                                   bool accumulate, std::index_sequence<kIndices...>) {
-#define PADDLE_MOE_ATOM(columns)                                                                            \
-  std::conditional_t<std::is_same_v<T, Bf16>, gmma::MMA_64x##columns##x16_F32BF16BF16_RS<Major::K, kMajor>, \
-                     gmma::MMA_64x##columns##x16_F32F16F16_RS<Major::K, kMajor>>
-  using Atoms = std::tuple<PADDLE_MOE_ATOM(32), PADDLE_MOE_ATOM(64), PADDLE_MOE_ATOM(96), PADDLE_MOE_ATOM(128)>;
-#undef PADDLE_MOE_ATOM
-  std::tuple_element_t<kTiles / 4 - 1, Atoms>::fma(a[0], a[1], a[2], a[3], b, sums[kIndices / 4][kIndices % 4]...,
-                                                   accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+template <int kDim>
+__device__ __forceinline__ void RunLoader(const Params& params, const Schedule& schedule, const TensorMaps& maps,
+                                          const WidenedMaps& widened, Shared<kDim>& shared) {
+  constexpr int kStepKeys = Geometry<kDim>::kStepKeys;
+  static_assert(kWidenedAlignment % kStepKeys == 0);
+  Loader<Geometry<kDim>> loader(params, maps, shared.ring, shared.stages[0]);
+  unsigned count = 0;
+  ForEachTile(params, schedule, LaneIndex() == 0, Uniform<int>, [&](const RowTile& tile) {
+    TileSlot& slot = shared.ring.SlotOf(count++);
+    loader.LoadQueries(schedule, tile, slot);
+    int key = tile.first_key;
+    if (widened.sequences) {
+      const WidenedKeys copied = widened.sequences[slot.tile.sequence.index];
+      for (; key <= min(tile.last_key, copied.end_key - kStepKeys); key += kStepKeys)
+        loader.LoadStep(slot.tile, key, widened.k, widened.v, copied.first_row + key);
+    }
+    for (; key <= tile.last_key; key += kStepKeys) loader.LoadStep(slot.tile, key);
+  });
+  loader.End(shared.ring.SlotOf(count));
 }
 
-template <int kTiles>
-__device__ __forceinline__ void FenceTiles(float (&tiles)[kTiles][4]) {
+// Does each stage's chore. A row's FP8 codes lie within that row's own bytes, so a warp widens its rows in place.
+template <typename T, int kDim>
+__device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
+  using Sizes = Geometry<kDim>;
+  constexpr int kRowChunks = Sizes::kValuePanels * 8, kPassRows = 32 / kRowChunks, kPasses = 8;
+  const int chunk = LaneIndex() % kRowChunks, own_row = LaneIndex() / kRowChunks;
+  for (RingCursor ring;; ring.Advance(Sizes::kStages)) {
+    shared.ring.landed[ring.stage].wait(ring.phase);
+    const Chore chore = shared.ring.chores[ring.stage];
+    const auto panel = [&](int index) { return shared.stages[ring.stage] + index * Sizes::kKeyPanelBytes; };
+    const auto output = [&](int row) -> uint4& {
+      return *reinterpret_cast<uint4*>(panel(chunk / 8) + SwizzledOffset(row, chunk));
+    };
+    if (chore.widen) {
+      // A thread's rows are eight apart, so they share one swizzle.
+#pragma unroll 1
+      for (int batch = fixer; batch < Sizes::kStepKeys / (kPasses * kPassRows); batch += kFixerWarps) {
+        const int first = batch * kPassRows / 8 * 8 * kPasses + batch * kPassRows % 8 + own_row;
+        const char* source =
+            panel(Sizes::kValuePanels / 2 + chunk / 16) + SwizzledOffset(first, chunk / 2) + chunk % 2 * 8;
+        uint2 codes[kPasses] = {};
 #pragma unroll
-  for (int i = 0; i < kTiles * 4; ++i) cute::warpgroup_fence_operand(tiles[i / 4][i % 4]);
+        for (int i = 0; i < kPasses; ++i) {
+          if (first + 8 * i < chore.live_rows) codes[i] = *reinterpret_cast<const uint2*>(source + i * 1024);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < kPasses; ++i) {
+          (&output(first))[i * 1024 / 16] = {WidenFp8<T, 0, 1>(codes[i].x), WidenFp8<T, 2, 3>(codes[i].x),
+                                             WidenFp8<T, 0, 1>(codes[i].y), WidenFp8<T, 2, 3>(codes[i].y)};
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int row = chore.live_rows + fixer * kPassRows + own_row; row < chore.used_rows;
+           row += kFixerWarps * kPassRows) {
+        output(row) = {};
+      }
+    }
+    if (chore.widen || chore.live_rows < chore.used_rows) cutlass::arch::fence_view_async_shared();
+    shared.ring.full[ring.stage].arrive();
+    if (chore.is_last) return;
+  }
 }
 
 template <typename T, int kDim>
 class Consumer {
+  using Sizes = Geometry<kDim>;
+  static constexpr int kValueDim = ValueDimOf(kDim), kStepKeys = Sizes::kStepKeys;
+  static constexpr int kStageSlices = Sizes::kStageBytes / kRowPanelBytes * 4;  // of Q, 16 columns wide
+
  public:
-  __device__ Consumer(const Params& params, const Plan& plan, Shared<kDim>& shared, int warp)
-      : params_(params), plan_(plan), shared_(shared), warp_(warp) {}
+  __device__ Consumer(const Params& params, const Schedule& schedule, const CUtensorMap& out, Shared<kDim>& shared,
+                      int warp)
+      : params_(params), schedule_(schedule), out_(out), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void Run() {
     FenceTiles(sums_);  // Left undefined, they make CUDA 12.6 serialise the products.
     for (unsigned count = 0;; ++count) {
-      const TileSlot& slot = shared_.slots[count % kTileSlots];
+      const TileSlot& slot = shared_.ring.SlotOf(count);
       held_stage_ = NextStage();
-      if (Uniform(slot.tile.num_steps) == 0) break;
+      const int live_rows = Uniform(slot.tile.live_rows);
+      if (live_rows == 0) break;
+      key_ = Uniform(slot.tile.first_key);
+      const int last_key = Uniform(slot.tile.last_key);
+      if (live_rows <= warp_ / 4 * 64) {
+        PassStages((kDim / 16 > kStageSlices) + 2 * ((last_key - key_) / kStepKeys + 1));
+        continue;
+      }
       OpenTile(slot);
       // Under a causal mask the last step is often mostly unseen.
-      const int last_key = Uniform(slot.tile.last_key);
-      while (last_key - key_ >= 96) Step<128>();
+      while (last_key - key_ >= kStepKeys - 32) Step<kStepKeys>();
       WaitForSums();
-      if (last_key - key_ >= 64) {
-        Step<96>();
-      } else if (last_key - key_ >= 32) {
+      if (kStepKeys > 64 && last_key - key_ >= 64) {
+        Step<std::min(96, kStepKeys)>();
+      } else if (kStepKeys > 64 && last_key - key_ >= 32) {
         Step<64>();
       } else if (last_key >= key_) {
         Step<32>();
       }
       Release(held_stage_);
+      WaitForSums();  // Nothing is running, but without this ptxas thinks so, and serialises every WGMMA.
       StoreTile(slot);
     }
     cute::tma_store_wait<0>();
@@ -73,29 +156,45 @@ class Consumer {
  private:
   __device__ __forceinline__ int NextStage() {
     const int stage = ring_.stage;
-    shared_.full[stage].wait(ring_.phase);
-    ring_.Advance(kStages);
+    shared_.ring.full[stage].wait(ring_.phase);
+    ring_.Advance(Sizes::kStages);
     return stage;
   }
 
-  __device__ __forceinline__ void Release(int stage) const { shared_.empty[stage].arrive(); }
+  __device__ __forceinline__ void Release(int stage) const { shared_.ring.empty[stage].arrive(); }
 
-  // This lane's address in ldmatrix or stmatrix of the warp's first 16 columns; an XOR moves it within the panel.
-  __device__ __forceinline__ uint32_t OwnRow(const void* panels) const {
-    return SharedAddress(panels) + SwizzledOffset(warp_ * 16 + LaneIndex() % 16, LaneIndex() / 16);
+  // For a warpgroup that has none of the tile's rows.
+  __device__ __forceinline__ void PassStages(int count) {
+    Release(held_stage_);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) Release(NextStage());
   }
 
-  // Q goes into registers, which spares the first product a third of its reads of shared memory.
+  // Q goes into registers if it can, which spares the first product a third of its reads of shared memory.
   __device__ __forceinline__ void OpenTile(const TileSlot& slot) {
-    const uint32_t rows = OwnRow(shared_.stages[held_stage_]);
+    if constexpr (!Sizes::kHoldsQueries) WaitForStores();
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) LoadMatrices(queries_[i], (rows ^ i % 4 * 32) + i / 4 * kPanelBytes);
+    for (int i = 0; i < kDim / 16; ++i) {
+      if (i == kStageSlices) {
+        Release(held_stage_);
+        held_stage_ = NextStage();
+      }
+      uint32_t (&slice)[4] = queries_[Sizes::kHoldsQueries ? i : 0];
+      LoadMatrices(slice, SliceAddress(shared_.stages[held_stage_], warp_, i % kStageSlices, kRowPanelBytes));
+      if constexpr (!Sizes::kHoldsQueries)
+        StoreMatrices(slice, SliceAddress(shared_.results, warp_, i, kRowPanelBytes));
+    }
+    if constexpr (!Sizes::kHoldsQueries) {
+      cutlass::arch::fence_view_async_shared();
+      MeetWarpgroup(warp_ / 4);
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int query = slot.tile.first_query + plan_.shape.QueryOf(warp_ * 16 + LaneIndex() / 4 + 8 * i);
-      visible_[i] = slot.tile.sequence.VisibleKeys(params_, query);
+      visible_[i] = slot.tile.sequence.VisibleKeys(params_, slot.tile.QueryOf(warp_ * 16 + LaneIndex() / 4 + 8 * i));
     }
-    key_ = Uniform(slot.tile.first_key);
+    const RowTile& tile = slot.tile;
+    is_plain_ =
+        (tile.carried_row < 0) & (tile.partial_row < 0) & (tile.shape == 0) & (warp_ * 16 + 16 <= tile.live_rows);
     key_scale_ = slot.key_scale;
     softmax_ = {};
     has_sums_ = false;
@@ -104,6 +203,11 @@ class Consumer {
   __device__ __forceinline__ void WaitForSums() {
     cute::warpgroup_wait<0>();
     FenceTiles(sums_);
+  }
+
+  __device__ __forceinline__ void WaitForStores() const {
+    cute::tma_store_wait<0>();
+    __syncwarp();
   }
 
   // Attends to the first kKeys of the next K and V. A whole step returns with the end of its products still running.
@@ -116,8 +220,13 @@ class Consumer {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      WgmmaFromRegisters<T, Major::K>(queries_[i], keys + (i / 4 * kPanelBytes + i % 4 * 32) / 16, scores, i > 0,
-                                      std::make_index_sequence<kKeys / 2>());
+      const uint64_t slice = keys + SliceOffset(i, Sizes::kKeyPanelBytes);
+      if constexpr (Sizes::kHoldsQueries) {
+        WgmmaTiles<T, Major::K>(queries_[i], slice, scores, i > 0);
+      } else {
+        const uint64_t queries = SwizzledTileDescriptor(SharedAddress(shared_.results) + warp_ / 4 * 64 * 128);
+        WgmmaTiles<T, Major::K>(queries + SliceOffset(i, kRowPanelBytes), slice, scores, i > 0);
+      }
     }
     cute::warpgroup_commit_batch();
     const int value_stage = NextStage();
@@ -130,7 +239,7 @@ class Consumer {
     MaskScores(scores, key_, visible_);
     softmax_.Rebase(scores, key_scale_, sums_);
     FenceTiles(sums_);
-    const uint64_t values = SwizzledTileDescriptor(SharedAddress(shared_.stages[value_stage]), kPanelBytes);
+    const uint64_t values = SwizzledTileDescriptor(SharedAddress(shared_.stages[value_stage]), Sizes::kKeyPanelBytes);
     uint32_t weights[kKeys / 16][4];
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
@@ -138,66 +247,61 @@ class Consumer {
 #pragma unroll
       for (int j = 0; j < 4; ++j) cute::warpgroup_fence_operand(weights[i][j]);
       cute::warpgroup_arrive();
-      WgmmaFromRegisters<T, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_,
-                                       std::make_index_sequence<kDim / 2>());
+      WgmmaTiles<T, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_);
     }
     cute::warpgroup_commit_batch();
     // If steps of different widths overlapped, ptxas would run out of registers and serialise every WGMMA.
-    if constexpr (kKeys < kTileRows) WaitForSums();
+    if constexpr (kKeys < kStepKeys) WaitForSums();
     has_sums_ = true;
-    key_ += kTileRows;
+    key_ += kStepKeys;
   }
 
   // Each warp stores its own rows, through shared memory.
   __device__ __forceinline__ void StoreTile(const TileSlot& slot) {
-    const Sequence& sequence = slot.tile.sequence;
-    const TileShape& shape = plan_.shape;
-    const int first_query = slot.tile.first_query + shape.QueryOf(warp_ * 16), first_head = slot.tile.first_head;
-    const int live_rows = min(sequence.num_queries - first_query, 16) << shape.heads_log2;
-    const RowTotal totals[2] = {softmax_.Total(0), softmax_.Total(1)};
-    const float factors[2] = {totals[0].reciprocal * slot.value_scale, totals[1].reciprocal * slot.value_scale};
+    const RowTile& tile = slot.tile;
+    const int first_row = warp_ * 16;
+    if constexpr (!Sizes::kHoldsQueries) MeetWarpgroup(warp_ / 4);
+    RowWeight weights[2] = {softmax_.Weight(0), softmax_.Weight(1)};
+    if (!is_plain_ &&
+        (first_row >= tile.live_rows || !SettleSums(params_, schedule_, tile, first_row, 0, sums_, weights)))
+      return;
+    float factors[2];
+    FinishRows(params_, tile, first_row + LaneIndex() / 4, weights, slot.value_scale, LaneIndex() % 4 == 0, factors);
 
-    cute::tma_store_wait<0>();
-    __syncwarp();
-    const uint32_t rows = OwnRow(shared_.results);
+    WaitForStores();
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      const auto pair = [&](int tile, int row) {
-        return PackPair<T>(sums_[tile][2 * row] * factors[row], sums_[tile][2 * row + 1] * factors[row]);
+    for (int i = 0; i < kValueDim / 16; ++i) {
+      const auto pair = [&](int n, int row) {
+        return PackPair<T>(sums_[n][2 * row] * factors[row], sums_[n][2 * row + 1] * factors[row]);
       };
-      void* target = __cvta_shared_to_generic((rows ^ i % 4 * 32) + i / 4 * kPanelBytes);
-      cute::SM90_U32x4_STSM_N::copy(pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1),
-                                    *static_cast<cute::uint128_t*>(target));
+      StoreMatrices({pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1)},
+                    SliceAddress(shared_.results, warp_, i, kRowPanelBytes));
     }
     cute::tma_store_fence();
     __syncwarp();
-    if (live_rows < 16) {  // TMA would write on into the next sequence.
-      constexpr int kRowChunks = kDim / 8;
-      const int chunk = LaneIndex() % kRowChunks;
+    // TMA would write on into the next sequence, and needs the warp to have whole queries.
+    if (!is_plain_ && (first_row + 16 > tile.live_rows || tile.shape != 0)) {
+      constexpr int kRowChunks = kValueDim / 8;
+      const int chunk = LaneIndex() % kRowChunks, end_row = min(first_row + 16, tile.live_rows);
 #pragma unroll 1
-      for (int row = LaneIndex() / kRowChunks; row < live_rows; row += 32 / kRowChunks) {
-        uint16_t* out = OutputRow(params_, sequence, first_query + shape.QueryOf(row), first_head + shape.HeadOf(row));
-        reinterpret_cast<uint4*>(out)[chunk] =
-            *reinterpret_cast<const uint4*>(shared_.results[chunk / 8] + SwizzledOffset(warp_ * 16 + row, chunk));
+      for (int row = first_row + LaneIndex() / kRowChunks; row < end_row; row += 32 / kRowChunks) {
+        reinterpret_cast<uint4*>(OutputRow(params_, tile, row))[chunk] =
+            *reinterpret_cast<const uint4*>(shared_.results[chunk / 8] + SwizzledOffset(row, chunk));
       }
     } else if (LaneIndex() == 0) {
 #pragma unroll
-      for (int panel = 0; panel < Shared<kDim>::kPanels; ++panel) {
-        cute::SM90_TMA_STORE_3D::copy(&plan_.out, shared_.results[panel] + warp_ * 16 * 128, panel * kPanelColumns,
-                                      first_head, sequence.first_token + first_query);
+      for (int panel = 0; panel < Sizes::kValuePanels; ++panel) {
+        cute::SM90_TMA_STORE_3D::copy(&out_, shared_.results[panel] + first_row * 128, panel * kPanelColumns,
+                                      tile.first_head, tile.sequence.first_token + tile.QueryOf(first_row));
       }
       cute::tma_store_arrive();
-    }
-    const int row = LaneIndex() / 4 + LaneIndex() % 4 * 8;
-    if (row < min(live_rows, 16)) {
-      StoreLse(params_, sequence, first_query + shape.QueryOf(row), first_head + shape.HeadOf(row),
-               row < 8 ? totals[0].lse_log2 : totals[1].lse_log2);
     }
     __syncwarp();
   }
 
   const Params& params_;
-  const Plan& plan_;
+  const Schedule& schedule_;
+  const CUtensorMap& out_;
   Shared<kDim>& shared_;
   const int warp_;
   RingCursor ring_;
@@ -208,83 +312,60 @@ class Consumer {
   KeyRange visible_[2];
   OnlineSoftmax softmax_;
   bool has_sums_;
-  uint32_t queries_[kDim / 16][4];
-  float sums_[kDim / 8][4] = {};
+  bool is_plain_;  // The sums are whole rows of the result. Known early, this spares the tile's end some loads.
+  uint32_t queries_[Sizes::kHoldsQueries ? kDim / 16 : 1][4];
+  float sums_[kValueDim / 8][4] = {};
 };
 
 #endif
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    PrefillKernel(const __grid_constant__ Params params, const __grid_constant__ Plan plan) {
+    PrefillKernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
+                  const __grid_constant__ TensorMaps maps, const __grid_constant__ WidenedMaps widened,
+                  const __grid_constant__ CUtensorMap out) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(shared_bytes);
-  if (threadIdx.x < kStages) {
-    shared.landed[threadIdx.x].init(1);
-    shared.full[threadIdx.x].init(kFixerWarps * 32);
-    shared.empty[threadIdx.x].init(kConsumerWarps * 32);
-    cutlass::arch::fence_view_async_shared();
-  }
-  __syncthreads();
-  WaitForPreviousKernel();
-  ReleaseNextKernel();
-
   const int warp = WarpIndex();
+  if (warp == 1) PrefetchTensorMaps(maps);
+  shared.ring.Init(kFixerWarps * 32, kConsumerWarps * 32);
+  WaitThenReleaseNextKernel();
+
   if (warp <= kFixerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    warp == 0 ? Loader<kDim>(params, plan, shared).Run() : RunFixer<T>(shared, warp - 1);
+    warp == 0 ? RunLoader(params, schedule, maps, widened, shared) : RunFixer<T>(shared, warp - 1);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    Consumer<T, kDim>(params, plan, shared, warp - 1 - kFixerWarps).Run();
+    Consumer<T, kDim>(params, schedule, out, shared, warp - 1 - kFixerWarps).Run();
   }
 #endif
 }
 
-__global__ void ResetCounterKernel(int* counter) {
-  ReleaseNextKernel();
-  WaitForPreviousKernel();
-  *counter = 0;
-}
-
-CUtensorMap MakeTokenMap(const Params& params, const HeadRows& rows, const TileShape& shape, int box_rows) {
-  return MakeTensorMap(rows.data, CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                       {{params.head_dim, 0, kPanelColumns},
-                        {params.num_heads, rows.head_bytes, shape.heads()},
-                        {params.num_tokens, rows.row_bytes, box_rows / shape.heads()}});
-}
-
-// A box is 128 bytes wide in every format; for an FP8 head of 64, TMA pads it.
-CUtensorMap MakeCacheMap(const Params& params, const HeadRows& rows, int box_rows) {
-  const bool is_fp8 = params.cache.is_fp8();
-  return MakeTensorMap(rows.data, is_fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                       {{params.head_dim, 0, is_fp8 ? 2 * kPanelColumns : kPanelColumns},
-                        {params.cache.block_rows.value, rows.row_bytes, box_rows},
-                        {params.num_kv_heads, rows.head_bytes, 1},
-                        {params.cache.num_blocks, rows.block_bytes, 1}});
+WidenedMaps MakeWidenedMaps(const Params& params, const WidenedCache& copy, int step_keys) {
+  if (!copy.sequences) return {};
+  const KvCache cache{copy.k, copy.v, 1, copy.num_rows};
+  return {MakeCacheMap(params, cache, copy.k, params.head_dim, step_keys),
+          MakeCacheMap(params, cache, copy.v, params.head_dim, step_keys), copy.sequences};
 }
 
 }  // namespace
 }  // namespace sm90
 
-void LaunchHopperPrefill(const Params& params, int* ticket_counter, cudaStream_t stream) {
+void LaunchHopperPrefill(const Params& params, Scratch& scratch, cudaStream_t stream) {
   using namespace sm90;
-  const TileShape shape(params, kTileRows);
-  const int box_rows = params.cache.is_paged() ? std::gcd(params.cache.block_rows.value, kTileRows) : kTileRows;
-  const HeadRows out{static_cast<char*>(params.out), 0, params.num_heads * params.head_dim * 2, params.head_dim * 2};
-  const Plan plan{MakeTokenMap(params, params.q, shape, kTileRows),
-                  MakeCacheMap(params, params.cache.k, box_rows),
-                  MakeCacheMap(params, params.cache.v, box_rows),
-                  MakeTokenMap(params, out, shape, 16),
-                  shape,
-                  box_rows,
-                  ticket_counter};
-  const dim3 grid(std::min<int64_t>(shape.MostTiles(params), CurrentDevice().num_sms));
-  Launch<ResetCounterKernel>({1, 1}, stream, ticket_counter);
-  WithFormat(params, [&](auto format) {
-    using Format = decltype(format);
-    Launch<PrefillKernel<typename Format::Value, Format::kHeadDim>>({grid, kThreads, sizeof(Shared<Format::kHeadDim>)},
-                                                                    stream, params, plan);
+  const WidenedCache copy = WidenCache(params, scratch, stream);
+  WithPrefillFormat(params, [&](auto format) {
+    constexpr int kDim = decltype(format)::kHeadDim;
+    const Tiling tiling = TilingOf<Geometry<kDim>>(params, kDim > 128 ? 6 : 4);
+    RunTiles(params, tiling, scratch, stream, [&](const Schedule& schedule) {
+      const int width = params.value_dim, heads = schedule.shapes[0].heads.value;
+      const HeadRows out{static_cast<char*>(params.out), 0, params.num_heads * width * 2, width * 2};
+      Launch<PrefillKernel<typename decltype(format)::Value, kDim>>(
+          {dim3(schedule.num_blocks), kThreads, sizeof(Shared<kDim>)}, stream, params, schedule,
+          MakeTensorMaps(params, schedule), MakeWidenedMaps(params, copy, tiling.step_keys),
+          MakeTokenMap(params, out, width, heads, kWarpRows / heads));
+    });
   });
 }
 

@@ -6,26 +6,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The whole warp calls it.
-__device__ __forceinline__ TokenPlace PlaceOf(const RopeParams& params, int token) {
-  int sequence = 0;
-  if (params.sequence_of_token) {
-    sequence = params.sequence_of_token[token];
-  } else if (params.query_offsets) {
-    for (int i = LaneIndex(); i < params.num_sequences; i += 32) sequence += params.query_offsets[i + 1] <= token;
-    sequence = __reduce_add_sync(kFullWarp, sequence);
-  } else {
-    sequence = token / (params.num_tokens / params.num_sequences);
-  }
-  if (sequence < 0 || sequence >= params.num_sequences) return {-1};
-  const int slot = params.slots ? params.slots[sequence] : sequence;
-  const int first_token =
-      params.query_offsets ? params.query_offsets[sequence] : sequence * (params.num_tokens / params.num_sequences);
-  const int first_position = Clamp(params.first_positions[sequence], 0, kUnbounded);
-  if (slot < 0 || slot >= params.num_slots || first_token < 0 || first_token > token) return {-1};
-  return {slot, first_position + token - first_token, first_position};
-}
-
 // A thread takes kHeads neighbouring heads of one kind, which share their angles and their place in the cache.
 template <typename T, int kHeads>
 __global__ void __launch_bounds__(kThreads) RopeAndCacheKernel(const __grid_constant__ RopeParams params) {

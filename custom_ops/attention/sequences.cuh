@@ -19,6 +19,11 @@ struct Sequence {
   int first_token, num_queries;
   int first_row, num_keys;  // first_row counts within the block, for sequences that lie end to end
 
+  __device__ bool operator==(const Sequence& other) const {
+    return index == other.index && first_token == other.first_token && num_queries == other.num_queries &&
+           first_row == other.first_row && num_keys == other.num_keys;
+  }
+
   __device__ KeyRange VisibleKeys(const Params& params, int query) const {
     const int position = query + (params.top_left ? 0 : num_keys - num_queries);
     return {position - params.window_left, min(position + params.window_right, num_keys - 1)};
@@ -75,7 +80,7 @@ __device__ __forceinline__ float ValueScale(const Params& params, int kv_head) {
 // Both types of output are 16 bits wide.
 __device__ __forceinline__ uint16_t* OutputRow(const Params& params, const Sequence& sequence, int query, int head) {
   const int64_t token = sequence.first_token + query;
-  return static_cast<uint16_t*>(params.out) + (token * params.num_heads + head) * params.head_dim;
+  return static_cast<uint16_t*>(params.out) + (token * params.num_heads + head) * params.value_dim;
 }
 
 __device__ __forceinline__ void StoreLse(const Params& params, const Sequence& sequence, int query, int head,

@@ -35,6 +35,35 @@ __device__ __forceinline__ RowTotal TotalOf(float base, float sum) {
   return {sum == 0 ? 0 : __fdividef(1, sum), base + __log2f(sum)};
 }
 
+// The part of a row's weight that its keys have, and not its head's sink.
+__device__ __forceinline__ float ShareBesideSink(const Params& params, int head, float lse_log2) {
+  return params.sinks ? FastReciprocal(1 + FastExp2(fmaf(params.sinks[head], kLog2E, -fmaxf(lse_log2, -FLT_MAX)))) : 1;
+}
+
+// The total weight of some of a row's keys is 2^base * sum, and the row's sums over them have the same base.
+struct alignas(8) RowWeight {
+  float base = -FLT_MAX, sum = 0;
+};
+
+// Joins a row's sums over two ranges of keys. A range that the row does not see changes no bit.
+struct Fold {
+  RowWeight weight;
+  float earlier_factor, later_factor;
+
+  __device__ __forceinline__ Fold(RowWeight earlier, RowWeight later) {
+    weight.base = fmaxf(earlier.base, later.base);
+    earlier_factor = FastExp2(earlier.base - weight.base), later_factor = FastExp2(later.base - weight.base);
+    weight.sum = (*this)(earlier.sum, later.sum);
+  }
+  __device__ __forceinline__ float operator()(float earlier, float later) const {
+    return fmaf(later, later_factor, __fmul_rn(earlier, earlier_factor));
+  }
+  __device__ __forceinline__ float4 operator()(float4 earlier, float4 later) const {
+    return {(*this)(earlier.x, later.x), (*this)(earlier.y, later.y), (*this)(earlier.z, later.z),
+            (*this)(earlier.w, later.w)};
+  }
+};
+
 class OnlineSoftmax {
  public:
   // Makes room for new scores, and scales `sums` to match.
@@ -76,11 +105,7 @@ class OnlineSoftmax {
     }
   }
 
-  __device__ __forceinline__ RowTotal Total(int row) const {
-    float sum = sum_[row] + __shfl_xor_sync(kFullWarp, sum_[row], 1);
-    sum += __shfl_xor_sync(kFullWarp, sum, 2);
-    return TotalOf(base_[row], sum);
-  }
+  __device__ __forceinline__ RowWeight Weight(int row) const { return {base_[row], SumOverLanes<4>(sum_[row])}; }
 
  private:
   // The base follows the maximum only when weights would pass 2^8, so most tiles need no rescaling.

@@ -8,42 +8,64 @@
 
 namespace paddle_moe::attention {
 
+// Where a 16-byte chunk lies among rows of kChunks. Swizzled, so that the same chunk of eight rows falls in different
+// banks.
+template <int kChunks>
+__device__ __forceinline__ uint32_t ChunkOffset(int row, int chunk) {
+  return row * kChunks * 16 + (chunk ^ (kChunks >= 8 ? row % 8 : row / 2 % 4)) * 16;
+}
+
+// Loads chunks `chunk` ([0], [1]) and the next ([2], [3]) of rows 0 to 7 ([0], [2]) and 8 to 15.
+template <int kChunks, bool kTranspose>
+__device__ __forceinline__ void LoadChunks(uint32_t (&parts)[4], uint32_t rows, int chunk) {
+  LoadMatrices<kTranspose>(parts, rows + ChunkOffset<kChunks>(LaneIndex() % 16, chunk + LaneIndex() / 16));
+}
+
+// A warp starts to copy kRows of a slab's rows, from `first_row` on. Those from `num_rows` on become zeros.
+template <int kChunks, bool kReadOnce, int kRows = kSlabKeys>
+__device__ __forceinline__ void CopyRows(uint32_t slab, const HeadRows& rows, CacheRow place, int kv_head, int num_rows,
+                                         int first_row = 0) {
+  constexpr int kRowLanes = kChunks & -kChunks, kRowsPerPass = 32 / kRowLanes;
+  const int row = first_row + LaneIndex() / kRowLanes, chunk = LaneIndex() % kRowLanes;
+  const int own_rows = place.block < 0 ? 0 : num_rows - row;
+  const char* source = rows.At(max(place.block, 0), place.row + row, kv_head) + chunk * 16;
+#pragma unroll
+  for (int i = 0; i < kRows; i += kRowsPerPass, source += kRowsPerPass * rows.row_bytes) {
+#pragma unroll
+    for (int bytes = 0; bytes < kChunks * 16; bytes += kRowLanes * 16) {
+      const uint32_t target = slab + ChunkOffset<kChunks>(row + i, chunk) + bytes;
+      kReadOnce ? CopyOnce16(target, source + bytes, i < own_rows) : CopyAsync16(target, source + bytes, i < own_rows);
+    }
+  }
+}
+
 template <typename Format>
 class WarpAttention {
   using T = typename Format::Value;
   static constexpr int kDim = Format::kHeadDim;
   static constexpr bool kFp8 = Format::kFp8Cache;
-  static constexpr int kRowBytes = kDim * (kFp8 ? 1 : 2);
-  static constexpr int kRowChunks = kRowBytes / 16;
+  static constexpr int kKeyChunks = kDim / (kFp8 ? 16 : 8), kValueChunks = Format::kValueDim / (kFp8 ? 16 : 8);
 
  public:
   // In shared memory a slab is its rows of K, then those of V.
-  static constexpr int kValueOffset = kSlabKeys * kRowBytes;
-  static constexpr int kSlabBytes = 2 * kValueOffset;
+  static constexpr int kValueOffset = kSlabKeys * kKeyChunks * 16;
+  static constexpr int kSlabBytes = kValueOffset + kSlabKeys * kValueChunks * 16;
 
   // Starts to copy the slab at `place`. Rows from `num_rows` on become zeros, since the cache may hold NaN there.
   template <bool kReadOnce>
   static __device__ __forceinline__ void CopySlab(uint32_t slab, const KvCache& cache, CacheRow place, int kv_head,
                                                   int num_rows) {
-    constexpr int kRowsPerPass = 32 / kRowChunks;
-    const int row = LaneIndex() / kRowChunks, chunk = LaneIndex() % kRowChunks;
-    const int own_rows = place.block < 0 ? 0 : num_rows - row;
-#pragma unroll
-    for (int is_value = 0; is_value < 2; ++is_value) {
-      const HeadRows& rows = is_value ? cache.v : cache.k;
-      const char* source = rows.At(max(place.block, 0), place.row + row, kv_head) + chunk * 16;
-#pragma unroll
-      for (int i = 0; i < kSlabKeys; i += kRowsPerPass, source += kRowsPerPass * rows.row_bytes) {
-        const uint32_t target = slab + is_value * kValueOffset + Offset(row + i, chunk);
-        kReadOnce ? CopyOnce16(target, source, i < own_rows) : CopyAsync16(target, source, i < own_rows);
-      }
-    }
+    // Given a uniform base, ptxas 13.0 can encode a copy with a cache hint as an illegal instruction.
+    // It cannot know that threadIdx.y is 0.
+    if constexpr (kReadOnce) slab ^= threadIdx.y;
+    CopyRows<kKeyChunks, kReadOnce>(slab, cache.k, place, kv_head, num_rows);
+    CopyRows<kValueChunks, kReadOnce>(slab + kValueOffset, cache.v, place, kv_head, num_rows);
   }
 
-  // Where a slab holds values `column` onwards of a key or a value.
+  // Where a slab holds values `column` onwards of a key, or of a value that is as wide.
   static __device__ __forceinline__ int SlabOffset(bool is_value, int row, int column) {
     const int byte = column * (kFp8 ? 1 : 2);
-    return is_value * kValueOffset + Offset(row, byte / 16) + byte % 16;
+    return is_value * kValueOffset + ChunkOffset<kKeyChunks>(row, byte / 16) + byte % 16;
   }
 
   // The first of the two neighbouring columns that a thread holds as its pair `pair`, of the queries and of the result.
@@ -75,7 +97,8 @@ class WarpAttention {
     for (int i = 0; i < kSlabs; ++i) AddValues(slabs + i * kSlabBytes + kValueOffset, weights[i]);
   }
 
-  __device__ __forceinline__ RowTotal Total(int row) const { return softmax_.Total(row); }
+  __device__ __forceinline__ RowWeight Weight(int row) const { return softmax_.Weight(row); }
+  __device__ __forceinline__ auto& sums() { return sums_; }
 
   __device__ __forceinline__ float2 Result(int row, int pair, float factor) const {
     if constexpr (kFp8) {
@@ -86,22 +109,11 @@ class WarpAttention {
   }
 
  private:
-  // Swizzled, so that the same chunk of eight rows falls in different banks.
-  static __device__ __forceinline__ uint32_t Offset(int row, int chunk) {
-    return row * kRowBytes + (chunk ^ (kRowChunks >= 8 ? row % 8 : row / 2 % 4)) * 16;
-  }
-
-  // Loads chunks `chunk` ([0], [1]) and the next ([2], [3]) of a slab's keys 0 to 7 ([0], [2]) and 8 to 15.
-  template <bool kTranspose>
-  static __device__ __forceinline__ void LoadChunks(uint32_t (&parts)[4], uint32_t rows, int chunk) {
-    LoadMatrices<kTranspose>(parts, rows + Offset(LaneIndex() % 16, chunk + LaneIndex() / 16));
-  }
-
   __device__ __forceinline__ void AddScores(uint32_t keys, float (&low)[4], float (&high)[4]) const {
 #pragma unroll
-    for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
+    for (int chunk = 0; chunk < kKeyChunks; chunk += 2) {
       uint32_t parts[4];
-      LoadChunks<false>(parts, keys, chunk);
+      LoadChunks<kKeyChunks, false>(parts, keys, chunk);
       if constexpr (kFp8) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -117,9 +129,9 @@ class WarpAttention {
 
   __device__ __forceinline__ void AddValues(uint32_t values, const uint32_t (&weights)[4]) {
 #pragma unroll
-    for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
+    for (int chunk = 0; chunk < kValueChunks; chunk += 2) {
       uint32_t parts[4];
-      LoadChunks<true>(parts, values, chunk);
+      LoadChunks<kValueChunks, true>(parts, values, chunk);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t low = parts[2 * i], high = parts[2 * i + 1];
@@ -136,7 +148,7 @@ class WarpAttention {
   uint32_t queries_[kDim / 16][4];
   KeyRange visible_[2];
   OnlineSoftmax softmax_;
-  float sums_[kDim / 8][4] = {};
+  float sums_[Format::kValueDim / 8][4] = {};
 };
 
 }  // namespace paddle_moe::attention

@@ -7,12 +7,14 @@ from paddle import Tensor
 
 from paddle_moe import extension
 from paddle_moe.backends import cpu
-from paddle_moe.reference.attention import _check_writable
+from paddle_moe.reference.attention import check_writable
 
 
 def serves(qkv: Tensor, k_cache: Tensor, *others: Any) -> bool:
-    """It takes the usual case: an eager call in bf16, with one float32 table of angles."""
+    """It takes the usual case: an eager call in bf16 on heads of up to 128, with one float32 table and no sinks."""
     if not isinstance(qkv, Tensor) or extension.capability(qkv) or not qkv.place.is_cpu_place():
+        return False
+    if others[9] is not None or k_cache.shape[-1] > 128:
         return False
     is_one_table = (angles := others[4]) is None or (angles.ndim == 5 and angles.dtype == paddle.float32)
     is_bf16 = qkv.dtype == k_cache.dtype == paddle.bfloat16
@@ -21,9 +23,9 @@ def serves(qkv: Tensor, k_cache: Tensor, *others: Any) -> bool:
 
 def paged_attention(qkv: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, *others: Any) -> Tensor:
     _, _, angles, *tensors = others[:7]
-    heads, kv_heads, head_dim, rotary_dim, neox, heads_first, norm_eps, max_queries, scale, window_left = others[7:-1]
-    _check_writable(k_cache)
-    _check_writable(v_cache)
+    heads, kv_heads, head_dim, rotary_dim, neox, heads_first, norm_eps, max_queries, scale, window_left = others[8:-2]
+    check_writable(k_cache)
+    check_writable(v_cache)
     given = [None if tensor is None else tensor.contiguous() for tensor in (qkv, block_table, angles, *tensors)]
     rows, table, rotary, offsets, cached, *norm_weights = map(cpu.address, given)
     row_axis, head_axis = (2, 1) if heads_first else (1, 2)

@@ -13,8 +13,6 @@ from paddle_moe.layers.linear import Linear
 from paddle_moe.layers.rms_norm import RMSNorm
 from paddle_moe.ops import attention_core as core
 
-ROPE_STYLES = ("interleaved", "neox", None)
-
 
 class PagedAttention(paddle.nn.Layer):
     """Causal attention over a paged KV cache that the caller owns. The layer has no parameters.
@@ -23,6 +21,7 @@ class PagedAttention(paddle.nn.Layer):
     `rotary_dim` of a head; None rotates nothing. `layout` says whether a cache is [blocks, block_size, kv_heads,
     head_dim] ("NHD") or [blocks, kv_heads, block_size, head_dim] ("HND"). With `sliding_window`, a token sees that
     many tokens, itself included. With `qk_norm_eps`, each head of q and of k goes through RMSNorm before it rotates.
+    With `batch_invariant`, a token's bits depend neither on the other slots nor on how its prompt is cut into steps.
     """
 
     def __init__(
@@ -37,12 +36,14 @@ class PagedAttention(paddle.nn.Layer):
         softmax_scale: float | None = None,
         sliding_window: int | None = None,
         qk_norm_eps: float | None = None,
+        batch_invariant: bool = False,
         backend: str = "auto",
     ) -> None:
         super().__init__()
         core.check_heads(num_heads, num_kv_heads, head_dim)
-        check_choice("rope_style", rope_style, ROPE_STYLES)
+        check_choice("rope_style", rope_style, core.ROPE_STYLES)
         check_choice("layout", layout, core.LAYOUTS)
+        check_choice("batch_invariant", batch_invariant, (False, True))
         check_choice("backend", backend, core.BACKENDS)
         if rotary_dim is not None:
             if rope_style is None:
@@ -52,7 +53,7 @@ class PagedAttention(paddle.nn.Layer):
             check_int("sliding_window", sliding_window, 1, core.LONGEST)
         if qk_norm_eps is not None:
             check_positive("qk_norm_eps", qk_norm_eps)
-        self.qk_norm_eps = qk_norm_eps
+        self.qk_norm_eps, self.batch_invariant = qk_norm_eps, bool(batch_invariant)
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.rope_style, self.rotary_dim = rope_style, rotary_dim or head_dim
         self.softmax_scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
@@ -73,6 +74,7 @@ class PagedAttention(paddle.nn.Layer):
         max_seqlen_q: int | None = None,
         q_norm_weight: Tensor | None = None,
         k_norm_weight: Tensor | None = None,
+        sinks: Tensor | None = None,
         *,
         projection: Linear | None = None,
         norm: RMSNorm | None = None,
@@ -83,7 +85,7 @@ class PagedAttention(paddle.nn.Layer):
         rows `cu_seqlens_q`[b] to `cu_seqlens_q`[b + 1] of `qkv` [tokens, (heads + 2 kv_heads) * head_dim].
         `rotary_embs` is [2, 1, positions, 1, rotary_dim / 2]: cosines, then sines. `max_seqlen_q` promises that no
         slot has more new tokens, which lets a decoding step skip the prefill kernel. The norms' weights are
-        float32 [head_dim].
+        float32 [head_dim]. `sinks`, float32 [heads], join each softmax as one more score, whose value is zero.
 
         With a `projection`, the first argument is that layer's input, and `norm` is passed on to it. A decoding step
         then reads the cache while the projection runs.
@@ -99,26 +101,18 @@ class PagedAttention(paddle.nn.Layer):
         check_tensor("qkv", qkv, HALF_TYPES, ["tokens", (self.num_heads + 2 * self.num_kv_heads) * self.head_dim])
         cache = core.KvCache(k_cache, v_cache, block_tables, k_scale, v_scale, self.layout)
         cache.check(("k_cache", "v_cache"), qkv, ["blocks"], self.num_kv_heads, self.head_dim)
-        num_slots = core.check_indices("seq_lens_decoder", seq_lens_decoder, "slots", qkv)
-        core.check_offsets("cu_seqlens_q", cu_seqlens_q, num_slots, qkv)
-        cache.check_table("block_tables", num_slots)
-        if self.rope_style is not None:
-            core.check_rotary_embs(rotary_embs, self.rotary_dim, self.rope_style == "neox", qkv)
-        elif rotary_embs is not None:
-            raise ValueError("rotary_embs was given to a layer whose rope_style is None")
-        if max_seqlen_q is not None:
-            check_int("max_seqlen_q", max_seqlen_q, 1, core.LONGEST)
+        cache.check_table("block_tables", core.check_step(cu_seqlens_q, seq_lens_decoder, max_seqlen_q, qkv))
+        core.check_layer_rotary_embs(rotary_embs, self.rope_style, self.rotary_dim, qkv)
         for name, weight in ("q_norm_weight", q_norm_weight), ("k_norm_weight", k_norm_weight):
-            if (weight is None) != (self.qk_norm_eps is None):
-                raise ValueError(f"{name} must be given to a layer that has a qk_norm_eps, and only then")
-            if weight is not None:
-                check_tensor(name, weight, (paddle.float32,), [self.head_dim], qkv)
+            core.check_norm_weight(name, weight, "qk_norm_eps", self.qk_norm_eps, self.head_dim, qkv)
+        core.check_sinks("sinks", sinks, self.num_heads, qkv)
 
         tensors = qkv, k_cache, v_cache, block_tables, k_scale, v_scale, rotary_embs, cu_seqlens_q, seq_lens_decoder
         rope = self.rotary_dim, self.rope_style == "neox", self.layout == "HND", float(self.qk_norm_eps or 0)
         softmax = max_seqlen_q or core.LONGEST, self.softmax_scale, (self.sliding_window or 0) - 1
         follows = projection is not None and isinstance(qkv, Tensor)  # A static graph may reorder its ops.
-        out = _attend(self.backend, *tensors, q_norm_weight, k_norm_weight, *heads, *rope, *softmax, follows)
+        weights = q_norm_weight, k_norm_weight, sinks
+        out = _attend(self.backend, *tensors, *weights, *heads, *rope, *softmax, self.batch_invariant, follows)
         return out[0] if isinstance(out, list) else out  # A static graph also returns the caches.
 
     def extra_repr(self) -> str:

@@ -7,6 +7,8 @@ from paddle_moe.ops.attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from paddle_moe.ops.attention_latent import flash_mla_with_kvcache
+from paddle_moe.ops.attention_latent import get_mla_metadata as get_mla_metadata
 from paddle_moe.ops.decoder import embedding, rms_norm, swiglu
 from paddle_moe.ops.experts import fp8_experts, fp8_masked_experts
 from paddle_moe.ops.int8 import fused_expert_moe, moe_expert_dispatch, moe_expert_ffn, moe_expert_reduce
@@ -58,6 +60,7 @@ __all__ = [
     "flash_attn_unpadded",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "flash_mla_with_kvcache",
     "fp8_experts",
     "fp8_masked_experts",
     "fused_expert_moe",

@@ -2,7 +2,7 @@
 
 Query head h reads KV head h // (heads / kv_heads). A query that sees no key gives zeros. Masks align as in the
 original: at the top left under Paddle's names, and at the bottom right under FlashAttention's.
-docs/attention.md describes the keywords of our own: `backend`, `layout`, `k_scale` and `v_scale`.
+docs/attention.md describes the keywords of our own: `backend`, `layout`, the scales, `sinks` and `batch_invariant`.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,6 @@ from paddle_moe import places
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
 from paddle_moe.ops import attention_core as core
 from paddle_moe.reference.attention import TOP_LEFT
-
-
-def _refuse(**is_used: object) -> None:
-    for name, used in is_used.items():
-        if used:
-            raise ValueError(f"{name} is not supported: leave it at its default")
 
 
 def _paddle_window(causal: bool) -> tuple[int, int]:
@@ -53,13 +47,15 @@ def flash_attention(
 ) -> tuple[Tensor, None]:
     """Attend `query` [batch, queries, heads, head_dim] to `key` and `value` [batch, keys, kv_heads, head_dim].
 
-    Returns (out, None), with `out` shaped like `query`.
+    Returns (out, None), with `out` shaped like `query` but as wide as `value`.
     """
-    _refuse(dropout=dropout and training, return_softmax=return_softmax)
+    core.refuse(dropout=dropout and training, return_softmax=return_softmax)
     batch, _, heads, head_dim = check_tensor("query", query, HALF_TYPES, ["batch", "queries", "heads", "head_dim"])
     check_tensor("key", key, [query.dtype])
     cache = core.KvCache(key, value)
-    core.check_heads(heads, cache.check(("key", "value"), query, [batch], "kv_heads", head_dim), head_dim)
+    core.check_heads(
+        heads, cache.check(("key", "value"), query, [batch], "kv_heads", head_dim), head_dim, core.VALUE_DIMS
+    )
     scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
     window = (-1, 0) if causal and _paddle_uses_flash_attention_3() else _paddle_window(causal)
     return core.attend(query, cache, scale, window, backend)[0], None
@@ -75,15 +71,18 @@ def _attend_packed(
     window: tuple[int, int],
     with_lse: bool,
     backend: str,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`names` are those of q, k, v and the scale in the caller's signature."""
     _, heads, head_dim = check_tensor(names[0], q, HALF_TYPES, ["tokens", "heads", "head_dim"])
     num_sequences = core.check_offsets("cu_seqlens_q", cu_seqlens[0], None, q)
     core.check_offsets("cu_seqlens_k", cu_seqlens[1], num_sequences, q)
     blocks = [] if cache.table is None else ["blocks"]
-    core.check_heads(heads, cache.check(names[1:3], q, blocks, "kv_heads", head_dim), head_dim)
+    core.check_heads(heads, cache.check(names[1:3], q, blocks, "kv_heads", head_dim), head_dim, core.VALUE_DIMS)
     if cache.table is not None:
         cache.check_table("block_table", num_sequences)
+    core.check_sinks("sinks", sinks, heads, q)
     # Paddle's callers often pass a tensor. Reading it would stall the host, and the kernels can do without it.
     if isinstance(max_seqlen_q, (Tensor, paddle.pir.Value)):
         max_seqlen_q = core.LONGEST
@@ -94,6 +93,8 @@ def _attend_packed(
         key_offsets=cu_seqlens[1],
         max_queries=max_seqlen_q,
         with_lse=with_lse,
+        sinks=sinks,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -119,9 +120,9 @@ def flash_attn_unpadded(
 ) -> tuple[Tensor, None]:
     """Attention over sequences packed as [tokens, heads, head_dim], which start at the int32 `cu_seqlens_*`.
 
-    Returns (out, None), with `out` shaped like `query`.
+    Returns (out, None), with `out` shaped like `query` but as wide as `value`.
     """
-    _refuse(dropout=dropout and training, return_softmax=return_softmax)
+    core.refuse(dropout=dropout and training, return_softmax=return_softmax)
     names, cache, window = ("query", "key", "value", "scale"), core.KvCache(key, value), _paddle_window(causal)
     out, _ = _attend_packed(
         names, query, cache, (cu_seqlens_q, cu_seqlens_k), max_seqlen_q, scale, window, False, backend
@@ -151,6 +152,8 @@ def flash_attn_varlen_func(
     layout: str = "NHD",
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor, None]:
     """Attention over sequences packed as [tokens, heads, head_dim], which start at the int32 `cu_seqlens_*`.
@@ -158,11 +161,21 @@ def flash_attn_varlen_func(
     With `block_table` [sequences, blocks], `k` and `v` are paged caches. Returns `out`, shaped like `q`, or with
     `return_attn_probs` (out, float32 log-sum-exp [heads, tokens], None). It is always deterministic.
     """
-    _refuse(dropout_p=dropout_p, softcap=softcap, alibi_slopes=alibi_slopes is not None)
+    core.refuse(dropout_p=dropout_p, softcap=softcap, alibi_slopes=alibi_slopes is not None)
     cache, window = core.KvCache(k, v, block_table, k_scale, v_scale, layout), core.check_window(window_size, causal)
     names, cu_seqlens = ("q", "k", "v", "softmax_scale"), (cu_seqlens_q, cu_seqlens_k)
     out, lse = _attend_packed(
-        names, q, cache, cu_seqlens, max_seqlen_q, softmax_scale, window, bool(return_attn_probs), backend
+        names,
+        q,
+        cache,
+        cu_seqlens,
+        max_seqlen_q,
+        softmax_scale,
+        window,
+        bool(return_attn_probs),
+        backend,
+        sinks,
+        batch_invariant,
     )
     return (out, lse, None) if return_attn_probs else out
 
@@ -204,6 +217,7 @@ def flash_attn_with_kvcache(
     layout: str = "NHD",
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend `q` [batch, queries, heads, head_dim] to the first `cache_seqlens` tokens of a cache.
@@ -212,14 +226,17 @@ def flash_attn_with_kvcache(
     New `k` and `v` [batch, queries, kv_heads, head_dim] are written after those tokens and attended to as well;
     `rotary_cos` and `rotary_sin` [positions, rotary_dim / 2] rotate `q` and the new `k` first.
     Returns `out`, shaped like `q`, and with `return_softmax_lse` the float32 log-sum-exp [batch, heads, queries].
+    With `num_splits` 1, a query's bits do not depend on the rest of the batch.
     """
-    _refuse(softcap=softcap, num_splits=num_splits)
-    _refuse(alibi_slopes=alibi_slopes is not None, cache_leftpad=cache_leftpad is not None)
+    check_choice("num_splits", num_splits, (0, 1))
+    core.refuse(softcap=softcap, alibi_slopes=alibi_slopes is not None, cache_leftpad=cache_leftpad is not None)
     batch, queries, heads, head_dim = check_tensor("q", q, HALF_TYPES, ["batch", "queries", "heads", "head_dim"])
     cache = core.KvCache(k_cache, v_cache, block_table, k_scale, v_scale, layout)
     blocks = batch if block_table is None and cache_batch_idx is None else "blocks"
     kv_heads = cache.check(("k_cache", "v_cache"), q, [blocks], "kv_heads", head_dim)
-    core.check_heads(heads, kv_heads, head_dim)
+    appends = k is not None or v is not None
+    core.check_heads(heads, kv_heads, head_dim, core.HEAD_DIMS if appends else core.VALUE_DIMS)
+    core.check_sinks("sinks", sinks, heads, q)
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be combined with block_table")
@@ -236,7 +253,6 @@ def flash_attn_with_kvcache(
     scale, window = core.check_scale("softmax_scale", softmax_scale, head_dim), core.check_window(window_size, causal)
     rotary_dim = _check_rotary_pair(rotary_cos, rotary_sin, q)
 
-    appends = k is not None or v is not None
     if appends:
         for name, new in (("k", k), ("v", v)):
             check_tensor(name, new, [q.dtype], [batch, queries, kv_heads, head_dim], q)
@@ -257,6 +273,8 @@ def flash_attn_with_kvcache(
         key_counts=cache_seqlens,
         keys_appended=appends,
         with_lse=bool(return_softmax_lse),
+        sinks=sinks,
+        batch_invariant=num_splits == 1,
     )
     return (out, lse) if return_softmax_lse else out
 

@@ -1,7 +1,7 @@
-"""What the attention functions and `PagedAttention` share: their checks and the calls of the two kernels."""
+"""What the attention functions and layers share: their checks and the calls of the kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import paddle
@@ -12,15 +12,29 @@ from paddle_moe import dispatch
 from paddle_moe.backends import backend_for
 from paddle_moe.checks import FP8, check_choice, check_int, check_tensor
 from paddle_moe.reference import attention as reference
+from paddle_moe.reference import latent
 
 BACKENDS = ("auto", "sm90", "portable", "reference")
 LAYOUTS = ("NHD", "HND")  # the axes within a block: N tokens, H heads, D values
-HEAD_DIMS = (64, 128)
-LONGEST = 2**30 - 1
+ROPE_STYLES = ("interleaved", "neox", None)
+HEAD_DIMS = (64, 128, 256)
+# What attends but writes no cache also takes latent attention's expanded heads, whose values are narrower.
+VALUE_DIMS = {64: 64, 128: 128, latent.HEAD_DIM: latent.PLAIN_DIM, 256: 256}
+LONGEST = reference.LONGEST
 
 
-def check_heads(num_heads: int, num_kv_heads: int, head_dim: int) -> None:
-    check_choice("head_dim", head_dim, HEAD_DIMS)
+def refuse(**is_used: object) -> None:
+    for name, used in is_used.items():
+        if used:
+            raise ValueError(f"{name} is not supported: leave it at its default")
+
+
+def check_heads(num_heads: int, num_kv_heads: int, head_dim: int, head_dims: Collection[int] = HEAD_DIMS) -> None:
+    check_choice("head_dim", head_dim, head_dims)
+    check_groups(num_heads, num_kv_heads)
+
+
+def check_groups(num_heads: int, num_kv_heads: int) -> None:
     check_int("the number of KV heads", num_kv_heads, 1)
     check_int("the number of query heads", num_heads, num_kv_heads, multiple_of=num_kv_heads)
 
@@ -66,6 +80,37 @@ def check_rotary_embs(rotary_embs: Tensor, rotary_dim: int, neox: bool, beside: 
         raise ValueError(f"rotary_embs must list some positions, not have shape {list(shape)}")
 
 
+def check_sinks(name: str, sinks: Tensor | None, num_heads: int, beside: Tensor) -> None:
+    if sinks is not None:
+        check_tensor(name, sinks, [paddle.float32], [num_heads], beside)
+
+
+def check_step(cu_seqlens_q: Tensor, seq_lens_decoder: Tensor, max_seqlen_q: int | None, beside: Tensor) -> int:
+    """Check the lengths that a layer is given, and return the number of slots."""
+    num_slots = check_indices("seq_lens_decoder", seq_lens_decoder, "slots", beside)
+    check_offsets("cu_seqlens_q", cu_seqlens_q, num_slots, beside)
+    if max_seqlen_q is not None:
+        check_int("max_seqlen_q", max_seqlen_q, 1, LONGEST)
+    return num_slots
+
+
+def check_layer_rotary_embs(rotary_embs: Tensor | None, style: str | None, rotary_dim: int, beside: Tensor) -> None:
+    if style is not None:
+        check_rotary_embs(rotary_embs, rotary_dim, style == "neox", beside)
+    elif rotary_embs is not None:
+        raise ValueError("rotary_embs was given to a layer whose rope_style is None")
+
+
+def check_norm_weight(
+    name: str, weight: Tensor | None, option: str, eps: float | None, size: int, beside: Tensor
+) -> None:
+    """`eps` is the layer's `option`."""
+    if (weight is None) != (eps is None):
+        raise ValueError(f"{name} must be given to a layer that has a {option}, and only then")
+    if weight is not None:
+        check_tensor(name, weight, (paddle.float32,), [size], beside)
+
+
 class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
     """Keys and values as [blocks, rows, heads, head_dim] (or heads first), or end to end as [rows, heads, head_dim]."""
 
@@ -84,8 +129,10 @@ class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
         """Check all but the table, given the names of `k` and `v` and their leading axis. Returns the KV heads."""
         check_choice("layout", self.layout, LAYOUTS)
         axes = ["tokens", heads] if self.layout == "NHD" else [heads, "tokens"]
-        shape = check_tensor(names[0], self.k, (q.dtype, FP8) if blocks else [q.dtype], [*blocks, *axes, dim], q)
-        check_tensor(names[1], self.v, [self.k.dtype], shape, q)
+        value_dim = VALUE_DIMS.get(dim, dim)
+        dtypes = (q.dtype, FP8) if blocks and value_dim == dim else (q.dtype,)
+        shape = check_tensor(names[0], self.k, dtypes, [*blocks, *axes, dim], q)
+        check_tensor(names[1], self.v, [self.k.dtype], [*shape[:-1], value_dim], q)
         num_heads = shape[-2 if self.layout == "NHD" else -3]
         for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             if (scale is None) == (self.k.dtype == FP8):
@@ -110,7 +157,9 @@ def run(name: str, backend: str, *args: Any, takes_backend: bool = True) -> Any:
     check_choice("backend", backend, BACKENDS)
     chosen = backend_for(backend, args[0])
     number = [dispatch.CUDA_BACKENDS.get(chosen, -1)] if takes_backend else []
-    return dispatch.run(name, getattr(reference, name), *args, *number, backend=chosen)
+    return dispatch.run(
+        name, getattr(latent if name.startswith("latent") else reference, name), *args, *number, backend=chosen
+    )
 
 
 def attend(
@@ -126,13 +175,15 @@ def attend(
     key_counts: Tensor | None = None,
     keys_appended: bool = False,
     with_lse: bool = False,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. With `keys_appended`, `key_counts` leaves out one new key for each query."""
     return run(
         "attention",
         backend,
         *(q, cache.k, cache.v, cache.table, cache.k_scale, cache.v_scale, query_offsets, key_offsets, key_counts),
-        *(keys_appended, cache.layout == "HND", max_queries, scale, *window, with_lse),
+        *(sinks, keys_appended, cache.layout == "HND", max_queries, scale, *window, with_lse, bool(batch_invariant)),
     )
 
 

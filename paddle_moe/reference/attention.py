@@ -1,4 +1,4 @@
-"""Attention, RoPE and the cache write in float32. The two public functions take the kernels' arguments."""
+"""Attention, RoPE and the cache write in float32. The ops take the kernels' arguments."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from paddle_moe.formats.fp8 import to_fp8
 from paddle_moe.reference.decoder import normalize
 from paddle_moe.tensors import round_to
 
+LONGEST = 2**30 - 1
 TOP_LEFT = -2  # As `window_left`: no limit, and the first query stands at the first key.
 
 
@@ -42,7 +43,7 @@ def _read_blocks(cache: Tensor, blocks: Tensor, heads_first: bool) -> Tensor:
     return (chosen.transpose([0, 2, 1, 3]) if heads_first else chosen).flatten(0, 1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None, scale: float) -> list[Tensor]:
     """One sequence's [queries, heads, head_dim] and [queries, heads], given which keys each query sees."""
     heads, kv_heads, head_dim = q.shape[1], k.shape[1], q.shape[2]
     q = q.reshape([-1, kv_heads, heads // kv_heads, head_dim]).transpose([1, 2, 0, 3])
@@ -54,7 +55,29 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> t
     total = weights.sum(axis=-1, keepdim=True)
     out = paddle.matmul(weights, v.transpose([1, 0, 2]).unsqueeze(1)) / total.clip(min=1.0)
     lse = top + paddle.log(total)
-    return out.transpose([2, 0, 1, 3]).reshape([-1, heads, head_dim]), lse.transpose([2, 0, 1, 3]).reshape([-1, heads])
+    out = out.transpose([2, 0, 1, 3]).reshape([-1, heads, v.shape[2]])
+    lse = lse.transpose([2, 0, 1, 3]).reshape([-1, heads])
+    if sinks is not None:
+        out = out * paddle.nn.functional.sigmoid(lse.clip(min=-3e38) - sinks).unsqueeze(2)
+    return [out, lse]
+
+
+def _attend_singly(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None, scale: float
+) -> list[Tensor]:
+    """Likewise, with each query alone on the keys that it sees: Paddle's products choose their order by the shape."""
+    results = []
+    for at, seen in enumerate(visible.numpy()):
+        keys = slice(int(seen.argmax()), int(seen.argmax() + max(seen.sum(), 1)))
+        own = q[at : at + 1], k[keys], v[keys], visible[at : at + 1, keys]
+        query, own_k, own_v, own_visible = (x.contiguous().clone() for x in own)
+        results.append(_attend(query, own_k, own_v, own_visible, sinks, scale))
+    return [paddle.concat(parts) for parts in zip(*results, strict=True)]
+
+
+def check_eager(batch_invariant: bool) -> None:
+    if batch_invariant and not paddle.in_dynamic_mode():
+        raise ValueError("batch_invariant must be False, and num_splits 0, in a static graph on the reference backend")
 
 
 def attention(
@@ -67,6 +90,7 @@ def attention(
     query_offsets: Tensor | None,
     key_offsets: Tensor | None,
     key_counts: Tensor | None,
+    sinks: Tensor | None,
     keys_appended: bool,
     heads_first: bool,
     max_queries: int,
@@ -74,9 +98,14 @@ def attention(
     window_left: int,
     window_right: int,
     with_lse: bool,
+    batch_invariant: bool,
     backend: int,
+    value_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    heads, head_dim = q.shape[-2:]
+    """`value_dim` cuts the values short."""
+    check_eager(batch_invariant)
+    attend = _attend_singly if batch_invariant else _attend
+    heads, value_dim = q.shape[-2], value_dim or v.shape[-1]
     queries = q.astype("float32").flatten(0, q.ndim - 3)
     num_tokens = _size(queries, 0)
     if query_offsets is None:
@@ -117,14 +146,13 @@ def attention(
         keys, values = (_read_blocks(cache, blocks, heads_first).index_select(rows) for cache in (k, v))
         if k_scale is not None and v_scale is not None:
             keys, values = keys * k_scale.unsqueeze(1), values * v_scale.unsqueeze(1)
-        own_out, own_lse = _attend(
-            queries.index_select(paddle.minimum(token, num_tokens - 1)), keys, values, visible, scale
-        )
+        own_queries = queries.index_select(paddle.minimum(token, num_tokens - 1))
+        own_out, own_lse = attend(own_queries, keys, values[:, :, :value_dim], visible, sinks, scale)
         # The kernels are launched for no more queries than the caller promised.
         own_out = paddle.where(num_queries > max_queries, paddle.full_like(own_out, math.nan), own_out)
         return [index + 1, paddle.scatter(out, token, own_out), paddle.scatter(lse, token, own_lse)]
 
-    out = paddle.zeros([num_tokens + 1, heads, head_dim], "float32")
+    out = paddle.zeros([num_tokens + 1, heads, value_dim], "float32")
     lse = paddle.full([num_tokens + 1, heads], -math.inf, "float32")
     has_work = (num_tokens * capacity * _size(k, 0)) > 0
     _, out, lse = paddle.static.nn.while_loop(
@@ -132,10 +160,11 @@ def attention(
         attend_sequence,
         [paddle.zeros([], "int64"), out, lse],
     )
-    out, lse = out[:-1].reshape(paddle.shape(q)).astype(q.dtype), lse[:-1]
+    out, lse = out[:-1].astype(q.dtype), lse[:-1]
     if q.ndim == 3:
         return out, lse.transpose([1, 0])
-    return out, lse.reshape(paddle.shape(q)[:3]).transpose([0, 2, 1])
+    lse = lse.reshape(paddle.shape(q)[:3]).transpose([0, 2, 1])
+    return out.reshape([_size(q, 0), _size(q, 1), heads, value_dim]), lse
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, neox: bool) -> Tensor:
@@ -162,13 +191,13 @@ def _angles(cos: Tensor, sin: Tensor | None, slot: Tensor, position: Tensor, pai
     return [paddle.where(is_listed, part, paddle.full_like(part, math.nan)) for part in chosen]
 
 
-def _check_writable(cache: Tensor) -> None:
+def check_writable(cache: Tensor, name: str = "k_cache and v_cache") -> None:
     """What the kernel asks, so that a program which runs here runs on a GPU too."""
     if not paddle.in_dynamic_mode() or 0 in cache.shape:
         return
     steps = [cache.strides[axis] * cache.element_size() for axis in range(3) if cache.shape[axis] > 1]
     if cache.strides[-1] != 1 or cache.data_ptr() % 16 or any(step <= 0 or step % 16 for step in steps):
-        raise ValueError("k_cache and v_cache must have contiguous heads that start on 16 bytes")
+        raise ValueError(f"{name} must have contiguous heads that start on 16 bytes")
 
 
 def _write_rows(cache: Tensor, index: tuple[Tensor, ...], rows: Tensor, scale: Tensor | None) -> None:
@@ -182,6 +211,65 @@ def _write_rows(cache: Tensor, index: tuple[Tensor, ...], rows: Tensor, scale: T
             cache.copy_(written.view(FP8), False)
     else:  # Without views the whole cache is cast and cast back, which turns NaN in unused rows into 448.
         paddle.assign(paddle.index_put(cache.astype("float16"), index, codes.astype("float16")).astype(FP8), cache)
+
+
+class TokenPlaces:
+    """The slot and the position of each of a step's tokens. One that has none is padding."""
+
+    def __init__(
+        self,
+        tokens: Tensor,
+        query_offsets: Tensor,
+        sequence_of_token: Tensor | None,
+        slots: Tensor | None,
+        first_positions: Tensor,
+        block_table: Tensor | None,
+        cos: Tensor | None,
+    ) -> None:
+        first_positions = first_positions.flatten().astype("int64").clip(min=0)
+        token, query_offsets = _range_below(_size(tokens, 0)), query_offsets.flatten().astype("int64")
+        if sequence_of_token is None:
+            sequence_of_token = (query_offsets[1:] <= token.unsqueeze(1)).astype("int64").sum(axis=1)
+        sequence, live = _bounded(sequence_of_token, _size(first_positions, 0), paddle.ones_like(token, "bool"))
+        slot = sequence if slots is None else slots.flatten().astype("int64").index_select(sequence)
+        if block_table is not None:
+            slot, live = _bounded(slot, _size(block_table, 0), live)
+        if cos is not None and cos.ndim == 6 and cos.shape[0] != 1:
+            slot, live = _bounded(slot, _size(cos, 0), live)
+        own, self.is_live = _bounded(token - query_offsets.index_select(sequence), token + 1, live)
+        self.slot, self.first_position = slot, first_positions.index_select(sequence)
+        self.position = self.first_position + own
+
+    def rotate(self, x: Tensor, at: Tensor, cos: Tensor, sin: Tensor | None, rotary_dim: int, neox: bool) -> Tensor:
+        cosines, sines = _angles(cos, sin, self.slot, at, rotary_dim // 2)
+        return _rotate(x, cosines, sines, neox)
+
+    def zero_padding(self, x: Tensor) -> Tensor:
+        return paddle.where(self.is_live.reshape([-1, 1, 1]), x, paddle.zeros_like(x))
+
+    def write(
+        self, writes: list[tuple[Tensor, Tensor, Tensor | None]], block_table: Tensor | None, heads_first: bool
+    ) -> None:
+        """Each of `writes` is a cache, the step's rows for it and its scale."""
+        first = writes[0][0]
+        block_rows = _size(first, 2 if heads_first else 1)
+        width = 1 if block_table is None else _size(block_table, 1)
+        column, live = _bounded(self.position // block_rows, width, self.is_live)
+        entry = self.slot * width + column
+        block = entry if block_table is None else block_table.flatten().index_select(entry)
+        block, live = _bounded(block, _size(first, 0), live)
+        written = live.nonzero().flatten()
+        block, row = (x.index_select(written).unsqueeze(1) for x in (block, self.position % block_rows))
+        head = paddle.arange(first.shape[1 if heads_first else 2], dtype="int64").unsqueeze(0)
+        for cache, rows, scale in writes:
+            _write_rows(cache, (block, head, row) if heads_first else (block, row, head), _take(rows, written), scale)
+
+
+def _bounded(index: Tensor, count: Tensor | int, is_live: Tensor) -> tuple[Tensor, Tensor]:
+    """`index` where it is below `count`. Elsewhere it is 0, and its token is no longer live."""
+    index = index.flatten().astype("int64")
+    is_live = is_live & (index >= 0) & (index < count)
+    return index * is_live.astype("int64"), is_live
 
 
 def rope_and_cache(
@@ -221,52 +309,17 @@ def rope_and_cache(
         if weight is not None:
             parts[i] = round_to(normalize(parts[i], weight, qk_norm_eps), q.dtype)
 
-    first_positions = first_positions.flatten().astype("int64").clip(min=0)
-    token, num_sequences = _range_below(_size(parts[0], 0)), _size(first_positions, 0)
     if query_offsets is None:
-        query_offsets = _range_below(num_sequences + 1) * _size(q, 1)
-    query_offsets = query_offsets.flatten().astype("int64")
-    if sequence_of_token is None:
-        sequence_of_token = (query_offsets[1:] <= token.unsqueeze(1)).astype("int64").sum(axis=1)
-    is_live = paddle.ones_like(token, "bool")
-
-    def bounded(index: Tensor, count: Tensor) -> Tensor:
-        """`index` where it is below `count`. Elsewhere it is 0, and its token becomes padding."""
-        nonlocal is_live
-        index = index.flatten().astype("int64")
-        is_live = is_live & (index >= 0) & (index < count)
-        return index * is_live.astype("int64")
-
-    sequence = bounded(sequence_of_token, num_sequences)
-    slot = sequence if slots is None else slots.flatten().astype("int64").index_select(sequence)
-    if block_table is not None:
-        slot = bounded(slot, _size(block_table, 0))
-    if cos is not None and cos.ndim == 6 and cos.shape[0] != 1:
-        slot = bounded(slot, _size(cos, 0))
-    first_position = first_positions.index_select(sequence)
-    position = first_position + bounded(token - query_offsets.index_select(sequence), token + 1)
-
+        query_offsets = _range_below(_size(first_positions, 0) + 1) * _size(q, 1)
+    places = TokenPlaces(parts[0], query_offsets, sequence_of_token, slots, first_positions, block_table, cos)
     if cos is not None:
-        for i, at in enumerate([first_position if queries_stay else position, position]):
-            cosines, sines = _angles(cos, sin, slot, at, rotary_dim // 2)
-            parts[i] = _rotate(parts[i], cosines, sines, neox)
-    parts = [paddle.where(is_live.reshape([-1, 1, 1]), x, paddle.zeros_like(x)) for x in parts]
-    outputs = [part.astype(q.dtype) for part in parts]
-
+        for i, at in enumerate([places.first_position if queries_stay else places.position, places.position]):
+            parts[i] = places.rotate(parts[i], at, cos, sin, rotary_dim, neox)
+    outputs = [places.zero_padding(part).astype(q.dtype) for part in parts]
     if k_cache is not None and v_cache is not None:
-        _check_writable(k_cache)
-        _check_writable(v_cache)
-        block_rows = _size(k_cache, 2 if heads_first else 1)
-        width = 1 if block_table is None else _size(block_table, 1)
-        entry = slot * width + bounded(position // block_rows, width)
-        block = entry if block_table is None else block_table.flatten().index_select(entry)
-        block = bounded(block, _size(k_cache, 0))
-        written = is_live.nonzero().flatten()
-        block, row = (x.index_select(written).unsqueeze(1) for x in (block, position % block_rows))
-        head = paddle.arange(num_kv_heads, dtype="int64").unsqueeze(0)
-        index = (block, head, row) if heads_first else (block, row, head)
-        for cache, rows, scale in ((k_cache, outputs[1], k_scale), (v_cache, outputs[2], v_scale)):
-            _write_rows(cache, index, _take(rows, written), scale)
+        check_writable(k_cache)
+        check_writable(v_cache)
+        places.write([(k_cache, outputs[1], k_scale), (v_cache, outputs[2], v_scale)], block_table, heads_first)
     return [outputs[0].reshape(paddle.shape(q)), *outputs[1:]] if q.ndim == 4 else outputs
 
 
@@ -282,6 +335,7 @@ def paged_attention(
     first_positions: Tensor,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
+    sinks: Tensor | None,
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
@@ -292,6 +346,7 @@ def paged_attention(
     max_queries: int,
     scale: float,
     window_left: int,
+    batch_invariant: bool,
     follows_projection: bool,
     backend: int,
 ) -> Tensor:
@@ -300,6 +355,6 @@ def paged_attention(
         *(qkv, None, None, *cache, rotary_embs, None, query_offsets, None, None, first_positions),
         *(num_heads, num_kv_heads, head_dim, rotary_dim, neox, False, heads_first, False, (q_norm, k_norm), norm_eps),
     )[0]
-    rest = (query_offsets, None, first_positions, True, heads_first, max_queries, scale, window_left, 0, False, backend)
-    arguments: tuple[Any, ...] = (q, *cache, *rest)
+    options = (True, heads_first, max_queries, scale, window_left, 0, False, batch_invariant, backend)
+    arguments: tuple[Any, ...] = (q, *cache, query_offsets, None, first_positions, sinks, *options)
     return attention(*arguments)[0].flatten(1)

@@ -267,7 +267,7 @@ def test_a_forked_child_runs_on_several_threads():
 @pytest.mark.parametrize("name", ["PagedAttention-auto", "PagedAttention.qk_norm-auto"])
 @pytest.mark.parametrize("seed", range(6))
 def test_attention_matches_the_reference(lanes, monkeypatch, name, seed):
-    call = ENTRIES[name].make(Dice(seed, dtype=BF16, fp8_cache=False))
+    call = ENTRIES[name].make(Dice(seed, dtype=BF16, fp8_cache=False, head_dim=64 << seed % 2, sinks=False))
     tensors = call.tensors | {"rotary_embs": call.tensors["rotary_embs"].astype(np.float32)}
     if seed == 0:  # Blocks outside the cache, and positions past the table of angles.
         tensors["block_tables"] = np.where(tensors["block_tables"] % 3, tensors["block_tables"], 1 << 20)

@@ -42,13 +42,13 @@ def offsets(lengths):
     return np.cumsum([0, *lengths])
 
 
-def attention(q, k, v, window=(-1, -1), scale=None, dtype=None):
+def attention(q, k, v, window=(-1, -1), scale=None, dtype=None, sinks=None):
     """One sequence's output and log-sum-exp [heads, queries]: in float64, or with every step rounded to `dtype`."""
 
     def step(values):
         return (values if dtype is None else rounded(values, dtype)).astype(np.float64)
 
-    group = q.shape[1] // k.shape[1]
+    group = q.shape[1] // k.shape[1] if k.shape[1] > 1 else 1  # One KV head is broadcast.
     q, k, v = (step(x).transpose(1, 0, 2) for x in (q, k.repeat(group, 1), v.repeat(group, 1)))
     distance = np.arange(k.shape[1]) - (np.arange(q.shape[1]) + k.shape[1] - q.shape[1])[:, None]
     if window == TOP_LEFT:
@@ -59,17 +59,22 @@ def attention(q, k, v, window=(-1, -1), scale=None, dtype=None):
     top = scores.max(-1, keepdims=True, initial=-1e300)
     weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    with np.errstate(divide="ignore"):
-        return step(step(weights / np.maximum(total, 1)) @ v).transpose(1, 0, 2), (top + np.log(total))[..., 0]
+    with np.errstate(divide="ignore", over="ignore"):
+        beside = 0 if sinks is None else np.exp(sinks[:, None, None] - top)
+        return step(step(weights / np.maximum(total + beside, 1)) @ v).transpose(1, 0, 2), (top + np.log(total))[..., 0]
 
 
-def assert_attention(out, q, k, v, dtype, window=(-1, -1), scale=None, lse=None):
-    """The error against float64 is at most twice that of plain 16-bit attention: at its worst, and for each query."""
-    exact, exact_lse = attention(q, k, v, window, scale)
-    error, allowed = abs(out - exact), 2 * abs(attention(q, k, v, window, scale, dtype)[0] - exact)
+def assert_twice_plain_error(out, exact, plain):
+    error, allowed = abs(out - exact), 2 * abs(plain - exact)
     assert out.shape == exact.shape
     assert error.max(initial=0) <= allowed.max(initial=0) + 1e-7
     assert (np.linalg.norm(error, axis=(1, 2)) <= np.linalg.norm(allowed, axis=(1, 2)) + 1e-7).all()
+
+
+def assert_attention(out, q, k, v, dtype, window=(-1, -1), scale=None, lse=None, sinks=None):
+    """The error against float64 is at most twice that of plain 16-bit attention: at its worst, and for each query."""
+    exact, exact_lse = attention(q, k, v, window, scale, sinks=sinks)
+    assert_twice_plain_error(out, exact, attention(q, k, v, window, scale, dtype, sinks)[0])
     if lse is not None:
         np.testing.assert_allclose(lse, exact_lse, atol=1e-4, rtol=1e-5)
 

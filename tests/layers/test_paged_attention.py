@@ -81,6 +81,7 @@ class Engine:
         (BF16, False, (10, 2, 128), {"rope_style": "interleaved"}),
         (FP16, False, (8, 1, 64), {"rope_style": "neox", "layout": "HND", "sliding_window": 20}),
         (BF16, True, (4, 2, 128), {"rope_style": "neox", "rotary_dim": 64, "layout": "HND"}),
+        (BF16, False, (4, 1, 256), {"rope_style": "neox"}),
     ],
 )
 def test_a_prompt_fed_whole_in_chunks_or_token_by_token(device, backend, chunk, dtype, is_fp8, heads, options):
@@ -99,6 +100,19 @@ def test_new_prompts_later_chunks_decoding_and_idle_slots_in_one_step(device, ba
     for counts in ([150, 0, 197, 0, 0], [0] * 5, [149, 139, 1, 0, 3], [1, 1, 2, 70, 0]):
         engine.step(counts, padding=3 * any(counts))
     engine.check()
+
+
+@pytest.mark.cpu_kernels
+@BACKENDS
+def test_batch_invariant_bits_do_not_follow_the_steps(device, backend):
+    layer = PagedAttention(4, 2, 64, rope_style="neox", batch_invariant=True, backend=backend)
+    whole, cut = (Engine(layer, [700, 40], device) for _ in range(2))
+    whole.step([700, 40])
+    whole.check()
+    for counts in [510, 0], [1, 1], [1, 0], [1, 30], [187, 9]:
+        cut.step(counts, max_seqlen_q=max(counts))
+    for outputs in zip(whole.outputs, cut.outputs, strict=True):
+        np.testing.assert_array_equal(*map(np.concatenate, outputs))
 
 
 @pytest.mark.gpu

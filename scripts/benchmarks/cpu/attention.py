@@ -5,7 +5,7 @@ from collections.abc import Callable
 import paddle
 
 from benchmarks.cpu.work import Work, bytes_of, int32, normal, work
-from paddle_moe import PagedAttention, ops
+from paddle_moe import LatentAttention, PagedAttention, ops
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, SEQUENCES = 12, 4, 128, 16, 4
 FLOPS_PER_KEY = 4 * HEADS * HEAD_DIM
@@ -57,10 +57,28 @@ def paged_attention(tokens: int) -> Work:
     return work(layer, qkv, *caches, *positions, angles, flops=_causal_flops(tokens), extra_bytes=bytes_of(caches))
 
 
+def _latent_cache(sequences: int, keys: int) -> list[paddle.Tensor]:
+    table = paddle.randperm(sequences * -(-keys // BLOCK_SIZE), "int32").reshape([sequences, -1])
+    return [normal(int(table.size), BLOCK_SIZE, 1, 576), table]
+
+
+def _latent_decode(tokens: int) -> Work:
+    keys = 20 * tokens // SEQUENCES
+    inputs = normal(SEQUENCES, 1, HEADS, 576), *_latent_cache(SEQUENCES, keys), int32([keys] * SEQUENCES)
+    return work(ops.flash_mla_with_kvcache, *inputs, 512, flops=2176 * HEADS * SEQUENCES * keys)
+
+
+def latent_attention(tokens: int) -> Work:
+    inputs = normal(tokens, HEADS * 192), normal(tokens, 576), *_latent_cache(1, tokens), int32([0, tokens]), int32([0])
+    flops = HEADS * tokens * (320 * (tokens + 1) + 2 * 256 * 512)
+    return work(LatentAttention(HEADS, rope_style=None), *inputs, None, normal(HEADS * 256, 512), flops=flops)
+
+
 OPS: dict[str, Callable[[int], Work]] = {
     "flash_attention": lambda n: work(ops.flash_attention, *_qkv(1, n), causal=True, flops=_causal_flops(n)),
     "flash_attn_unpadded": lambda n: _packed(ops.flash_attn_unpadded, n),
     "flash_attn_varlen_func": lambda n: _packed(ops.flash_attn_varlen_func, n),
     "flash_attn_with_kvcache": _decode,
+    "flash_mla_with_kvcache": _latent_decode,
     "cache_kv_with_rope": _rope,
 }

@@ -145,5 +145,6 @@ def cases() -> Cases:
         "FusedMoE.deepep_low_latency": _low_latency,
         "FP8Linear": _linear,
         "PagedAttention": attention.paged_attention,
+        "LatentAttention": attention.latent_attention,
     }
     return {**granite, **at_both_sizes("layers", makers)}

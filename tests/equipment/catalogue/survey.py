@@ -3,6 +3,7 @@
 import itertools
 
 from tests.equipment.catalogue import names
+from tests.equipment.catalogue.backends import GPU_BACKENDS
 
 SEEDS = 8
 HALVES = ["bfloat16", "float16"]
@@ -15,8 +16,9 @@ def each_of(name, **options):
 
 
 ALL_OF_20 = {"experts": 20, "top_k": 20, "num_groups": 1, "dtype": HALVES}
-CACHES = {"paged": True, "window": (-1, -1), "head_dim": [64, 128], "fp8_cache": [False, True], "dtype": HALVES}
-CACHES |= {"kv_heads": 1, "group": 2}
+CACHES = {"paged": True, "window": (-1, -1), "head_dim": [64, 128, 256], "fp8_cache": [False, True], "dtype": HALVES}
+CACHES |= {"kv_heads": 1, "group": 2, "splits": 0}
+ROTATED_INSIDE = {"head_dim": [64, 128], "fp8_cache": [False, True], "dtype": HALVES}
 EXPERTS = [64, 128, 256, 512, 1024]
 ONE_DEEP_EXPERT = {"experts": 1, "hidden": 1152, "intermediate": 128}
 # Calls that reach kernels which the seeds seldom do.
@@ -35,7 +37,17 @@ RARE = [
     *each_of("FusedMoE.experts-fp8-auto", tokens=2, hidden=768, intermediate=[256, 384], **ALL_OF_20),
     *each_of("FusedMoE.experts-nvfp4-auto", tokens=2, hidden=512, intermediate=128, **ALL_OF_20),
     *each_of("flash_attn_with_kvcache-auto", tokens=1, spare_keys=[0, 9000], **CACHES),
-    *each_of("flash_attn_with_kvcache-portable", tokens=69, **CACHES),
+    *each_of("PagedAttention-auto", tokens=1, spare_keys=0, invariant=False, **ROTATED_INSIDE),
+    *each_of("flash_attn_with_kvcache-portable", tokens=69, **CACHES | {"splits": 1}),
+    *each_of("flash_attn_with_kvcache-auto", tokens=69, **CACHES | {"splits": 1, "fp8_cache": False}),
+    *each_of(
+        "flash_attn_with_kvcache-auto", tokens=96, groups=1, **CACHES | {"splits": 1, "fp8_cache": True, "group": 16}
+    ),
+    *(
+        call
+        for backend in GPU_BACKENDS
+        for call in each_of(f"LatentAttention-{backend}", tokens=[70, 260], heads=1, invariant=False, dtype=HALVES)
+    ),
     *(
         call
         for name in names("gpu", lambda entry: entry.name.startswith("FusedMoE.experts"))
@@ -45,6 +57,7 @@ RARE = [
 # These always run: they go round the rings of stages, so that a stage is written after it has been read.
 DEEP = [
     *each_of("flash_attn_varlen_func-auto", tokens=69, sequences=1, keys=600, **CACHES | {"dtype": "float16"}),
+    *each_of("flash_mla_with_kvcache-auto", tokens=2, groups=1, keys=600, invariant=True),
     *each_of("FusedMoE.experts-fp8-auto", tokens=[40, 900], **ONE_DEEP_EXPERT),
     *(each_of(f"FusedMoE.experts-{name}-auto", tokens=40, **ONE_DEEP_EXPERT)[0] for name in ("bf16", "int8", "nvfp4")),
     *each_of("m_grouped_fp8_gemm_nt_masked-auto", groups=2, tokens=300, hidden=1152, expected=[9, 5000], ue8m0=True),
