@@ -49,11 +49,9 @@ class Experts(NamedTuple):
         return cls(_regrouped(halves, count), weight_format.quantize(down))
 
     def with_biases(self, gate_up: paddle.Tensor, down: paddle.Tensor, width: range) -> "Experts":
-        """These are some channels of experts whose whole float biases are given. Only the first part adds down's."""
-        halves = gate_up.detach().reshape([len(gate_up), 2, -1])[:, :, width.start : width.stop].contiguous()
-        biases = halves.reshape([len(gate_up), -1]), paddle.zeros_like(down) if width.start else down.detach()
-        pairs = zip(self, biases, strict=True)
-        return Experts(*(stack | {"bias": bias.astype("bfloat16").clone()} for stack, bias in pairs))
+        """These are some channels of experts whose whole float biases are given."""
+        biases = bias_part(gate_up, False, width), bias_part(down, True, width)
+        return Experts(*(stack | {"bias": bias} for stack, bias in zip(self, biases, strict=True)))
 
     def named(self, prefix: str = "") -> dict[str, Any]:
         """As in a state dict."""
@@ -78,6 +76,16 @@ class Experts(NamedTuple):
         count = len(self.down["weight"])
         halves = weight_format.cut(_regrouped(self.gate_up, 2 * count), 0, width)
         return Experts(_regrouped(halves, count), weight_format.cut(self.down, 1, width))
+
+
+def bias_part(bias: paddle.Tensor, is_down: bool, width: range) -> paddle.Tensor:
+    """What some channels keep of a stack's whole float biases. Only the first part adds down's."""
+    if is_down:
+        part = paddle.zeros_like(bias) if width.start else bias.detach()
+    else:
+        halves = bias.detach().reshape([len(bias), 2, -1])[:, :, width.start : width.stop].contiguous()
+        part = halves.reshape([len(bias), -1])
+    return part.astype("bfloat16").clone()
 
 
 def _regrouped(stack: Stack, count: int) -> Stack:

@@ -9,6 +9,7 @@ from paddle_moe import copies, places
 from paddle_moe.backends.finite import check_finite
 from paddle_moe.dispatch import Backend
 from paddle_moe.formats import Experts
+from paddle_moe.formats.experts import bias_part
 from paddle_moe.layers.moe_weights import MoeWeights
 from paddle_moe.router import split_terms
 
@@ -36,8 +37,22 @@ def write_selection_bias(layer: MoeWeights, name: str, bias: paddle.Tensor) -> N
     copies.write_rows(layer._buffers["router_bias"], 0, bias)
 
 
-def write_experts(layer: MoeWeights, is_shared: bool, gate_up: list[Matrices], down: list[Matrices]) -> None:
-    """Matrices count from the whole layer's first expert, and have its whole width. A rank takes its part."""
+def write_logit_bias(layer: MoeWeights, name: str, bias: paddle.Tensor) -> None:
+    check_finite(name, bias)
+    copies.write_rows(layer._buffers["router_logit_bias"], 0, bias.astype("float32"))
+
+
+def write_experts(
+    layer: MoeWeights,
+    is_shared: bool,
+    gate_up: list[Matrices],
+    down: list[Matrices],
+    biases: list[tuple[bool, str, paddle.Tensor]],
+) -> None:
+    """Matrices count from the whole layer's first expert, and have its whole width. A rank takes its part.
+
+    Each of `biases` is whether it is down's, its name, and its values for all experts.
+    """
     shard, kind, config = layer.shard, layer._formats[is_shared], layer.config
     if (plain := layer._unpack_experts(is_shared)) is None:
         return
@@ -52,6 +67,9 @@ def write_experts(layer: MoeWeights, is_shared: bool, gate_up: list[Matrices], d
             codes = kind.quantize(floats)
             for key, tensor in (codes if len(width) == whole else kind.cut(codes, axis, width)).items():
                 copies.write_rows(stack[key].reshape([len(own), *tensor.shape[1:]]), first - own.start, tensor)
+    for is_down, name, bias in biases:
+        check_finite(name, bias)
+        copies.write_rows(plain[is_down]["bias"], 0, bias_part(bias[experts.start : experts.stop], is_down, width))
     packed = layer._pack_experts(plain, is_shared, Backend(layer.backend))
     for buffer, tensor in zip(buffers.named().values(), map(packed.named().get, buffers.named()), strict=True):
         copies.write_rows(buffer, 0, tensor)

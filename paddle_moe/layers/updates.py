@@ -23,6 +23,7 @@ class Use(NamedTuple):
     path: str
     role: str
     detail: Any = None
+    is_interleaved: bool = False  # Gate's and up's rows take turns.
 
 
 # A layer's tensors, as [out, in], each with its name.
@@ -43,7 +44,9 @@ class WeightNames:
 
     def add(self, name: str, shape: Iterable[int], use: Use, is_matrix: bool = False) -> None:
         """A matrix's `shape` ends in [out, in]. A name may have several uses."""
-        shape, is_transposed = list(shape), is_matrix and self._in_out
+        self._add(name, list(shape), use, is_matrix and self._in_out)
+
+    def _add(self, name: str, shape: list[int], use: Use, is_transposed: bool) -> None:
         given = [*shape[:-2], *shape[:-3:-1]] if is_transposed else shape
         self._entries.setdefault(name, _Entry(given, is_transposed, [])).uses.append(use)
 
@@ -59,6 +62,11 @@ class WeightNames:
         for gate_up, down in filter(None, (family.stacked, STACKED)):
             names[gate_up] = [count, 2 * width, hidden], "routed", (False, 0, 2 * count)
             names[down] = [count, hidden, width], "routed", (True, 0, count)
+        if config.router_bias:
+            names[family.router_bias] = [count], "logit bias", None
+        if config.expert_bias:
+            names[f"{STACKED[0]}_bias"] = [count, 2 * width], "expert bias", False
+            names[f"{STACKED[1]}_bias"] = [count, hidden], "expert bias", True
         mlps = [(f"experts.{expert}", "routed", expert, width) for expert in range(count)]
         if config.shared_intermediate_size:
             mlps.append((family.shared[0], "shared", 0, config.shared_intermediate_size))
@@ -70,7 +78,10 @@ class WeightNames:
             if self._in_out:
                 names[f"{mlp}.up_gate_proj.weight"] = [2 * own_width, hidden], role, (False, 2 * expert, 2)
         for name, (shape, role, detail) in names.items():
-            self.add(prefix + name, shape, Use(path, role, detail), is_matrix=role != "selection bias")
+            # The family that interleaves its stacks also has them as [in, out].
+            in_out = self._in_out or (family.interleaved and name in STACKED)
+            use = Use(path, role, detail, family.interleaved and name.startswith(STACKED[0]))
+            self._add(prefix + name, shape, use, in_out and "bias" not in role)
 
     def by_layer(self, pairs: Pairs) -> dict[str, Given]:
         """Checks every name, dtype and shape."""
@@ -81,25 +92,38 @@ class WeightNames:
             is_row = entry.uses[0].role == "selection bias" and getattr(tensor, "ndim", 1) == 2
             check_tensor(name, tensor, FLOAT_TYPES, [1, *entry.shape] if is_row else entry.shape)
             tensor = tensor if tensor.stop_gradient else tensor.detach()
+            tensor = tensor.mT if entry.is_transposed else tensor
             for use in entry.uses:
-                found[use.path].append((use, name, tensor.mT if entry.is_transposed else tensor))
+                found[use.path].append((use, name, tensor))
         return found
 
 
 def write_moe(layer: MoeWeights, given: Given) -> None:
     """The layer's device must be the default one. The caller waits for it afterwards."""
-    stacks: dict[str, tuple[list, list]] = collections.defaultdict(lambda: ([], []))
+    stacks: dict[str, tuple[list, list, list]] = collections.defaultdict(lambda: ([], [], []))
     for use, name, tensor in given:
+        tensor = _gate_first(tensor) if use.is_interleaved else tensor
         if use.role == "router":
             expert_writes.write_router(layer, name, here(tensor))
         elif use.role == "selection bias":
             if use.detail:
                 expert_writes.write_selection_bias(layer, name, here(tensor))
+        elif use.role == "logit bias":
+            expert_writes.write_logit_bias(layer, name, here(tensor))
+        elif use.role == "expert bias":
+            stacks["routed"][2].append((use.detail, name, here(tensor)))
         else:
             is_down, first, count = use.detail
             stacks[use.role][is_down].append(expert_writes.Matrices(first, count, name, tensor))
-    for role, (gate_up, down) in stacks.items():
-        expert_writes.write_experts(layer, role == "shared", gate_up, down)
+    for role, (gate_up, down, biases) in stacks.items():
+        expert_writes.write_experts(layer, role == "shared", gate_up, down, biases)
+
+
+def _gate_first(stack: paddle.Tensor) -> paddle.Tensor:
+    """Of one in whose second axis gate and up take turns."""
+    with places.as_default(places.place_of(stack)):
+        pairs = stack.reshape([len(stack), stack.shape[1] // 2, 2, -1])
+        return pairs.transpose([0, 2, 1, 3]).contiguous().reshape(stack.shape)
 
 
 def here(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -5,14 +5,16 @@ from typing import Protocol
 
 import paddle
 
+from paddle_moe.formats import TensorSpec
 from paddle_moe.layers.embedding import Embedding
 from paddle_moe.layers.fused_moe import FusedMoE
 from paddle_moe.layers.linear import Linear
 from paddle_moe.layers.mlp import MLP
+from paddle_moe.layers.plain import PlainLayer
 from paddle_moe.layers.rms_norm import RMSNorm
-from paddle_moe.models.config import DecoderConfig
+from paddle_moe.models.config import LATENT_NORM_EPS, DecoderConfig
 from paddle_moe.models.decoder import Decoder, DecoderLayer
-from paddle_moe.models.parts import Parts, Product
+from paddle_moe.models.parts import Parts, Piece, Product
 from paddle_moe.models.split import Split
 
 
@@ -21,13 +23,15 @@ class WeightSource(Protocol):
 
     parts: Parts
 
-    def norm(self, name: str, size: int) -> paddle.Tensor: ...
+    def vector(self, name: str, size: int) -> paddle.Tensor: ...
 
     def embedding(self) -> paddle.Tensor: ...
 
     def head(self) -> Linear: ...
 
     def linear(self, product: Product) -> Linear: ...
+
+    def matrix(self, piece: Piece) -> paddle.Tensor: ...
 
     def moe(self, index: int) -> FusedMoE: ...
 
@@ -38,7 +42,11 @@ def assemble(
     source: WeightSource, config: DecoderConfig, split: Split, on_progress: Callable[[int, int], None] | None
 ) -> Decoder:
     def norm(name: str, size: int) -> RMSNorm:
-        return RMSNorm(size, config.norm_eps, _state={"weight": source.norm(name, size)})
+        eps = LATENT_NORM_EPS if name.endswith("_a_layernorm.weight") else config.norm_eps
+        return RMSNorm(size, eps, _state={"weight": source.vector(name, size)})
+
+    def plain(weight: paddle.Tensor) -> PlainLayer:
+        return PlainLayer(TensorSpec(weight.shape, weight.dtype), {"weight": weight})
 
     def report() -> None:
         if on_progress:
@@ -53,11 +61,14 @@ def assemble(
     for index, has_experts in enumerate(config.has_experts):
         norms = {path: norm(*stored) for path, stored in source.parts.norms(index).items()}
         linears = {path: source.linear(product) for path, product in source.parts.products(index).items()}
+        others = {path: plain(source.matrix(piece)) for path, piece in source.parts.matrices(index).items()}
+        for path, (name, heads) in source.parts.sinks(index).items():
+            others[path] = plain(source.vector(name, config.num_heads)[heads.start : heads.stop].clone())
         if has_experts:
             mlp = source.moe(index)
         else:
             mlp = MLP.from_linears(linears.pop("mlp.up_gate_proj"), linears.pop("mlp.down_proj"))
         source.finish_layer(index)
-        layers.append(DecoderLayer(config, split, mlp=mlp, **norms, **linears))
+        layers.append(DecoderLayer(config, split, index, mlp=mlp, **norms, **linears, **others))
         report()
     return Decoder(config, embedding, layers, final_norm, head)

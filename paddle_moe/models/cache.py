@@ -1,28 +1,36 @@
 """The KV cache, and how large it can be."""
 
+import math
 import os
 
 import paddle
 
 from paddle_moe import extension
 from paddle_moe.models.blocks import BLOCK_SIZE
+from paddle_moe.models.config import DecoderConfig
+from paddle_moe.reference.latent import ROW_DIM
 
 # Of the free memory, what stays free for the allocator's waste and for others.
 _SPARE_SHARE = 0.05
 # Devices without kernels cannot say what is free, so they go by this share of the host's memory.
 _HOST_SHARE = 0.25
 
-Caches = list[tuple[paddle.Tensor, paddle.Tensor]]
+Caches = list[list[paddle.Tensor]]
 
 
-def block_bytes(num_layers: int, num_kv_heads: int, head_dim: int) -> int:
-    return num_layers * 2 * BLOCK_SIZE * num_kv_heads * head_dim * 2
+def _block_shapes(config: DecoderConfig, num_kv_heads: int) -> list[list[int]]:
+    """Of a layer's keys and values, or of its latent rows."""
+    return [[BLOCK_SIZE, 1, ROW_DIM]] if config.is_latent else [[BLOCK_SIZE, num_kv_heads, config.head_dim]] * 2
 
 
-def allocate(num_layers: int, num_blocks: int, num_kv_heads: int, head_dim: int) -> Caches:
-    """Each layer's keys and values. Attention never reads a row that it has not written."""
-    shape = [num_blocks, BLOCK_SIZE, num_kv_heads, head_dim]
-    return [(paddle.empty(shape, "bfloat16"), paddle.empty(shape, "bfloat16")) for _ in range(num_layers)]
+def block_bytes(config: DecoderConfig, num_kv_heads: int) -> int:
+    return len(config.has_experts) * 2 * sum(map(math.prod, _block_shapes(config, num_kv_heads)))
+
+
+def allocate(config: DecoderConfig, num_blocks: int, num_kv_heads: int) -> Caches:
+    """For each layer. Attention never reads a row that it has not written."""
+    shapes = _block_shapes(config, num_kv_heads)
+    return [[paddle.empty([num_blocks, *shape], "bfloat16") for shape in shapes] for _ in config.has_experts]
 
 
 def release_unused_memory(anchor: paddle.Tensor) -> None:

@@ -40,7 +40,7 @@ Source = str | os.PathLike[str]
 
 
 class CausalLM(paddle.nn.Layer):
-    """An ERNIE-4.5 MoE, Qwen3-MoE, GLM-4.5, Mixtral or Granite model, for inference. `from_pretrained` makes one.
+    """A language model of one of the families in docs/generation.md, for inference. `from_pretrained` makes one.
 
     With `parallel`, every rank of `group` makes the same calls with the same arguments, and gets the same results.
 

@@ -6,12 +6,15 @@ from paddle_moe.checkpoints.families import config_of
 from paddle_moe.checks import check_choice, check_int, check_positive
 from paddle_moe.config import MAX_WIDTH, WIDTH_MULTIPLE, MoEConfig
 from paddle_moe.models.families import DECODER_FAMILIES, PLAIN, DecoderFamily, Settings
-from paddle_moe.models.rope import Rope, rope_of
+from paddle_moe.models.rope import Rope, rope_of, score_growth
 from paddle_moe.ops.attention_core import HEAD_DIMS
+from paddle_moe.reference.latent import HEAD_DIM, ROPE_DIM
 
 # Ids pass through float32 in the references.
 MAX_VOCAB = 1 << 24
-_SWITCHES = ("attention_bias", "tie_word_embeddings", "use_qk_norm", "use_sliding_window")
+# Of latent attention's two inner norms, whatever `rms_norm_eps` says.
+LATENT_NORM_EPS = 1e-6
+_SWITCHES = ("attention_bias", "rope_interleave", "tie_word_embeddings", "use_qk_norm", "use_sliding_window")
 _FACTORS = ("rms_norm_eps", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 _LEAST = {
     "num_hidden_layers": 1,
@@ -30,6 +33,9 @@ class DecoderConfig:
     """
     Attributes:
         has_experts: For each layer, whether it is an MoE one. The others have an MLP that is `dense_width` wide.
+        is_latent: Whether attention is `LatentAttention`. It then has one KV head, and `head_dim` is that of a query.
+        query_rank: With latent attention, the width that queries pass through, if any.
+        slides: For each layer, whether it has the `sliding_window`.
         softmax_scale: None for `head_dim ** -0.5`.
         logits_scale: Multiplies the logits.
     """
@@ -41,9 +47,13 @@ class DecoderConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    is_latent: bool
+    query_rank: int | None
     rope: Rope
     rope_style: str
     sliding_window: int | None
+    slides: tuple[bool, ...]
+    has_sinks: bool
     softmax_scale: float | None
     qkv_bias: bool
     output_bias: bool
@@ -65,21 +75,19 @@ def decoder_config_of(given: Settings) -> DecoderConfig:
     family, moe = DECODER_FAMILIES[given["model_type"]], config_of(given)
     settings = _completed(given, family)
     num_heads = settings["num_attention_heads"]
-    num_kv_heads = settings["num_key_value_heads"] or num_heads
-    check_int("num_key_value_heads", num_kv_heads, 1)
-    check_int("num_attention_heads", num_heads, num_kv_heads, multiple_of=num_kv_heads)
-    head_dim = settings.get("head_dim") or moe.hidden_size // num_heads
-    check_choice("head_dim", head_dim, HEAD_DIMS)
+    num_kv_heads, head_dim = _latent_heads(settings) if family.is_latent else _heads(settings, moe.hidden_size)
+    rope_parameters = _rope_parameters(settings, family)
+    rope = rope_of(rope_parameters, ROPE_DIM if family.is_latent else head_dim, settings["max_position_embeddings"])
     has_experts = tuple(family.has_experts(settings, index) for index in range(settings["num_hidden_layers"]))
     if not all(has_experts):
         check_int("intermediate_size", settings.get("intermediate_size", 0), WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
     window = settings["sliding_window"] if settings.get("use_sliding_window", True) else None
     if window is not None:
         check_int("sliding_window", window, 1)
-    for kind in settings.get("layer_types") or ():
-        check_choice("each of layer_types", kind, ["sliding_attention" if window else "full_attention"])
     if settings["attention_multiplier"] is not None:
         check_positive("attention_multiplier", settings["attention_multiplier"])
+    scale = head_dim**-0.5 * score_growth(rope_parameters) if family.is_latent else settings["attention_multiplier"]
+    undoes_interleaving = "rope_interleave" in family.defaults and not settings["rope_interleave"]
     return DecoderConfig(
         moe=moe,
         vocab_size=settings["vocab_size"],
@@ -88,10 +96,14 @@ def decoder_config_of(given: Settings) -> DecoderConfig:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        rope=rope_of(_rope_parameters(settings, family), head_dim, settings["max_position_embeddings"]),
-        rope_style=family.rope_style,
+        is_latent=family.is_latent,
+        query_rank=settings["q_lora_rank"] if family.is_latent else None,
+        rope=rope,
+        rope_style="neox" if undoes_interleaving else family.rope_style,
         sliding_window=window,
-        softmax_scale=settings["attention_multiplier"],
+        slides=_sliding_layers(settings, family, window is not None),
+        has_sinks=family.has_sinks,
+        softmax_scale=scale,
         qkv_bias=bool(settings["attention_bias"]),
         output_bias=bool(settings["attention_bias"]) and family.output_bias,
         qk_norm=bool(settings["use_qk_norm"]),
@@ -101,6 +113,38 @@ def decoder_config_of(given: Settings) -> DecoderConfig:
         residual_scale=float(settings["residual_multiplier"]),
         logits_scale=1 / settings["logits_scaling"],
     )
+
+
+def _heads(settings: Settings, hidden_size: int) -> tuple[int, int]:
+    """The number of KV heads, and their size."""
+    num_heads = settings["num_attention_heads"]
+    num_kv_heads = settings["num_key_value_heads"] or num_heads
+    check_int("num_key_value_heads", num_kv_heads, 1)
+    check_int("num_attention_heads", num_heads, num_kv_heads, multiple_of=num_kv_heads)
+    head_dim = settings.get("head_dim") or hidden_size // num_heads
+    check_choice("head_dim", head_dim, HEAD_DIMS)
+    return num_kv_heads, head_dim
+
+
+def _latent_heads(settings: Settings) -> tuple[int, int]:
+    check_choice("num_key_value_heads", settings["num_key_value_heads"], (None, settings["num_attention_heads"]))
+    if settings["q_lora_rank"] is not None:
+        check_int("q_lora_rank", settings["q_lora_rank"], WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
+    else:  # Its one product could not hold a bias for the latent row alone.
+        check_choice("attention_bias", settings["attention_bias"], (False, None))
+    return 1, HEAD_DIM
+
+
+def _sliding_layers(settings: Settings, family: DecoderFamily, has_window: bool) -> tuple[bool, ...]:
+    count, kinds = settings["num_hidden_layers"], settings.get("layer_types") or ()
+    allowed = ["sliding_attention"] * has_window + ["full_attention"] * bool(family.slides or not has_window)
+    for kind in kinds:
+        check_choice("each of layer_types", kind, allowed)
+    if family.slides is None or not has_window:
+        return (has_window,) * count
+    if kinds and len(kinds) != count:
+        raise ValueError(f"layer_types must list all {count} layers, not {len(kinds)}")
+    return tuple(kind == "sliding_attention" for kind in kinds) or tuple(map(family.slides, range(count)))
 
 
 def _completed(given: Settings, family: DecoderFamily) -> Settings:
@@ -126,7 +170,7 @@ def _completed(given: Settings, family: DecoderFamily) -> Settings:
 def _rope_parameters(settings: Settings, family: DecoderFamily) -> Settings:
     """Before version 5, `transformers` kept some of them beside the others, and those under another key."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := settings.get(key) or {}, dict):
+    if not isinstance(given := settings.get(key) or family.rope, dict):
         raise ValueError(f"{key} must be an object, not {given!r}")
     parameters = {name: settings[name] for name in ("rope_theta", "partial_rotary_factor")}
     # Where a user has added rope_scaling to a newer config, the base is still in rope_parameters.

@@ -15,7 +15,7 @@ from paddle_moe.layers import moe_sources
 from paddle_moe.layers.fused_moe import FusedMoE
 from paddle_moe.layers.linear import Linear
 from paddle_moe.models.config import DecoderConfig
-from paddle_moe.models.parts import Layout, Parts, Product
+from paddle_moe.models.parts import Layout, Parts, Piece, Product
 from paddle_moe.models.split import Split
 from paddle_moe.parallel.shard import Shard
 
@@ -45,7 +45,7 @@ class RandomWeights:
         self._pools: dict[float, paddle.Tensor] = {}
         self._experts: list[paddle.Tensor] = []
 
-    def norm(self, name: str, size: int) -> paddle.Tensor:
+    def vector(self, name: str, size: int) -> paddle.Tensor:
         return paddle.ones([size], "float32")
 
     def embedding(self) -> paddle.Tensor:
@@ -62,6 +62,9 @@ class RandomWeights:
         weight_format = self._dense_format or ("bf16" if self._is_excluded(name) else self._configured_format())
         return Linear.from_weights(weight, bias, weight_format)
 
+    def matrix(self, piece: Piece) -> paddle.Tensor:
+        return copies.join_rows([self._matrices((len(piece.rows), len(piece.columns)))])
+
     def moe(self, index: int) -> FusedMoE:
         config, count = self._config.moe, self._config.moe.num_experts
         self._experts = self._experts or self._mlps([count], config.intermediate_size)
@@ -75,6 +78,10 @@ class RandomWeights:
             zip(("gate_up", "down", "shared_gate_up", "shared_down"), [*self._experts, *shared], strict=True)
         )
         biases, routing = dict.fromkeys(["gate_up_bias", "down_bias"]), {"router": router, "selection_bias": None}
+        if config.expert_bias:
+            biases = dict(zip(biases, (paddle.zeros(each.shape[:2], "float32") for each in self._experts), strict=True))
+        if config.router_bias:
+            routing["router_bias"] = paddle.zeros([count], "float32")
         state = moe_sources.from_floats(shard, Formats.named(self._weight_format), matrices, biases, routing, scales)
         return FusedMoE(config, self._weight_format, _state=state, _shard=shard)
 
@@ -102,6 +109,8 @@ class RandomWeights:
             return "bf16"
         if self._quantization.get("quant_method") == "fp8":
             return "fp8_ue8m0" if self._quantization.get("scale_fmt") == "ue8m0" else "fp8"
+        if self._quantization.get("quant_method") == "mxfp4":
+            return "mxfp4"
         if "nvfp4" in json.dumps(self._quantization).lower():
             return "nvfp4"
         raise ValueError("This quantization_config does not show the formats by itself: name both of them")
@@ -109,6 +118,6 @@ class RandomWeights:
     def _is_excluded(self, name: str) -> bool:
         patterns = (pattern for key in _EXCLUSIONS for pattern in self._quantization.get(key) or ())
         return any(
-            re.match(pattern[3:], name) if pattern.startswith("re:") else fnmatch.fnmatch(name, f"*{pattern}")
+            re.match(pattern[3:], name) if pattern.startswith("re:") else fnmatch.fnmatch(f"{name}.", f"*{pattern}.*")
             for pattern in patterns
         )

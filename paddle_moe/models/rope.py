@@ -1,5 +1,6 @@
 """The angles of rotary position embeddings, plain or stretched to a longer context."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,18 @@ def rope_of(parameters: dict[str, Any], head_dim: int, max_length: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), 1.0, max_length)
 
 
+def score_growth(parameters: dict[str, Any]) -> float:
+    """What DeepSeek's attention multiplies its scores by, given parameters that `rope_of` has accepted."""
+    if not parameters.get("mscale_all_dim"):
+        return 1.0
+    check_positive("factor", parameters.get("factor"))
+    return _growth(parameters["factor"], parameters["mscale_all_dim"]) ** 2
+
+
+def _growth(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(frequencies: np.ndarray, given: dict[str, Any], max_length: int) -> Rope:
     """Pairs that turned often within the trained length keep their speed, and those that did not are slowed."""
     pairs, trained = len(frequencies), given.get("original_max_position_embeddings", max_length)
@@ -63,10 +76,7 @@ def _yarn(frequencies: np.ndarray, given: dict[str, Any], max_length: int) -> Ro
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = ((np.arange(pairs) - first) / (last - first or 0.001)).clip(0, 1)
-
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    growth = functools.partial(_growth, factor)
     is_weighted = given.get("mscale") and given.get("mscale_all_dim")
     magnitude = growth(given["mscale"]) / growth(given["mscale_all_dim"]) if is_weighted else growth(1)
     frequencies = frequencies * (1 - slowed + slowed / factor)

@@ -80,8 +80,7 @@ class Runner:
                 size = self.num_blocks
         if least <= size != self.num_blocks:
             self.release()
-            shape = len(self._split.kv_heads), self._config.head_dim
-            self._caches = cache.allocate(len(self._config.has_experts), size, *shape)
+            self._caches = cache.allocate(self._config, size, len(self._split.kv_heads))
         return size
 
     def release(self) -> None:
@@ -171,9 +170,10 @@ class Runner:
 
     def _fitting_blocks(self) -> int:
         config, moe = self._config, self._config.moe
-        each = cache.block_bytes(len(config.has_experts), len(self._split.kv_heads), config.head_dim)
+        each = cache.block_bytes(config, len(self._split.kv_heads))
         # A token's 16-bit activations in the widest part of a layer, and a row's 32-bit tensors over the vocabulary.
         experts = (moe.top_k + 1) * (moe.hidden_size + moe.intermediate_size) + 2 * moe.shared_intermediate_size
-        width = 4 * moe.hidden_size + 4 * config.num_heads * config.head_dim + max(experts, 3 * config.dense_width)
+        heads = len(self._split.heads) * (8 if config.is_latent else 4) * config.head_dim
+        width = 4 * moe.hidden_size + heads + max(experts, 3 * config.dense_width)
         working = 2 * (2 * self._limits.step_tokens * width) + 8 * (4 * self._most_rows * config.vocab_size)
         return cache.available_bytes(self._rotary_embs, self.num_blocks * each, working) // each

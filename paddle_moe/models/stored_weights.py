@@ -41,7 +41,7 @@ class StoredWeights:
         self.parts = Parts(config, split, self._find_layout())
         self._taken: set[str] = set()
 
-    def norm(self, name: str, size: int) -> paddle.Tensor:
+    def vector(self, name: str, size: int) -> paddle.Tensor:
         return _owned(self._read(name, [size]).astype("float32"))
 
     def embedding(self) -> paddle.Tensor:
@@ -58,10 +58,8 @@ class StoredWeights:
         return Linear.from_weights(weight, weight_format=self._dense_format or "bf16")
 
     def linear(self, product: Product) -> Linear:
-        pieces, files = product.pieces, self._files
-        matrices = [read_linear(files, piece.name, piece.shape, self.parts.layout.in_out) for piece in pieces]
-        for piece in pieces:
-            self._taken.update(set(files.names_under(f"{piece.name}.")) - {f"{piece.name}.bias"})
+        pieces = product.pieces
+        matrices = [self._read_matrix(piece) for piece in pieces]
         bias = None
         if product.has_bias:
             parts = [self._read(f"{name}.bias", [shape[0]])[rows.start : rows.stop] for name, shape, rows, _ in pieces]
@@ -75,6 +73,9 @@ class StoredWeights:
             floats = [each.astype("float32") for each in floats]
         weight = copies.join_rows(floats) if len(floats) > 1 else floats[0]
         return Linear.from_weights(weight, bias, self._dense_format or "bf16")
+
+    def matrix(self, piece: Piece) -> paddle.Tensor:
+        return _owned(_floats(piece, self._read_matrix(piece)).astype("bfloat16").contiguous())
 
     def moe(self, index: int) -> FusedMoE:
         stored = StoredLayer(self._files, self._blocks[index])
@@ -92,6 +93,10 @@ class StoredWeights:
     def _read(self, name: str, shape: list[int]) -> paddle.Tensor:
         self._taken.add(name)
         return read_checked(self._files, name, FLOAT_TYPES, shape)
+
+    def _read_matrix(self, piece: Piece) -> Matrix:
+        self._taken.update(set(self._files.names_under(f"{piece.name}.")) - {f"{piece.name}.bias"})
+        return read_linear(self._files, piece.name, piece.shape, self.parts.layout.in_out)
 
     def _find_layout(self) -> Layout:
         files, prefix = self._files, next(iter(self._blocks.values()))

@@ -31,7 +31,7 @@ class Updater:
                 if isinstance(layer, Linear):
                     self._write_linear(layer, path, given)
                 elif given[0][0].role == "plain":
-                    _write_plain(layer, *given[-1][1:])
+                    _write_plain(layer, *given[-1])
                 else:
                     write_moe(layer, given)
         finally:
@@ -104,12 +104,18 @@ class Updater:
                 add(name, [size], Use(f"layers.{index}.{path}", "plain"))
             for path, product in parts.products(index).items():
                 add_product(f"layers.{index}.{path}", product)
+            for path, piece in parts.matrices(index).items():
+                use = Use(f"layers.{index}.{path}", "plain", piece.rows)
+                add(f"{piece.name}.weight", piece.shape, use, is_matrix=True)
+            for path, (name, heads) in parts.sinks(index).items():
+                add(name, [config.num_heads], Use(f"layers.{index}.{path}", "plain", heads))
             for block in {family_of(self._settings).block, "mlp"} if has_experts else ():
                 names.add_moe(f"{parts.prefix(index)}{block}.", f"layers.{index}.mlp", self._settings, config.moe)
         return names
 
 
-def _write_plain(layer: Any, name: str, tensor: paddle.Tensor) -> None:
-    tensor = here(tensor).astype(layer.weight.dtype)
+def _write_plain(layer: Any, use: Use, name: str, tensor: paddle.Tensor) -> None:
+    rows = use.detail  # this rank's, if it has not all
+    tensor = here(tensor if rows is None else tensor[rows.start : rows.stop]).astype(layer.weight.dtype)
     check_finite(name, tensor)
     copies.write_rows(layer.weight, 0, tensor)

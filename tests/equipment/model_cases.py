@@ -23,6 +23,8 @@ COMMON = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
 MULTIPLIERS = {"embedding_multiplier": 9, "residual_multiplier": 0.5, "attention_multiplier": 0.3, "logits_scaling": 2}
 GLM = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 144}
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 144, "rms_norm_eps": 1e-3}
 # Between them they set every key that changes the result.
 MODELS = {
     "ernie": ("ernie4_5_moe", {"num_hidden_layers": 3, "moe_layer_end_index": 1, "head_dim": 128}),
@@ -35,8 +37,22 @@ MODELS = {
     "glm": ("glm4_moe", GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}),
     "mixtral": ("mixtral", {"sliding_window": 70, "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "granite": ("granitemoe", MULTIPLIERS | {"attention_bias": True, "tie_word_embeddings": True}),
+    "deepseek-v2": (
+        "deepseek_v2",
+        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT | {"attention_bias": True, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    ),
+    "deepseek-neox": ("deepseek_v3", LATENT | {"rope_interleave": False}),
     # Every token takes every expert, so no rounding can change a route, and results can be compared token by token.
     "smooth": ("qwen3_moe", {"num_experts": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    # Likewise.
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 40, "swiglu_limit": 1.0},
+    ),
 }
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}{{ suffix }}"
@@ -52,6 +68,7 @@ def their_model(name, seed=0):
     torch.manual_seed(seed)
     for key, value in model.state_dict().items():
         mean, deviation = (1, 0.2) if "norm" in key else (0, 0.3 if key.endswith("proj.bias") else 0.06)
+        mean, deviation = (2, 1) if key.endswith("sinks") else (mean, deviation)
         value.copy_(value.normal_(mean, deviation).bfloat16())
     return model
 

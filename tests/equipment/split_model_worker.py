@@ -24,7 +24,8 @@ def refusal(call):
 
 def results_of(folder, parallel, is_last):
     results = {
-        name: CausalLM.from_pretrained(folder / name, parallel=parallel)(IDS).numpy() for name in ("ernie", "granite")
+        name: CausalLM.from_pretrained(folder / name, parallel=parallel)(IDS).numpy()
+        for name in ("ernie", "granite", "deepseek-v3", "gpt-oss")
     }
     paddle.seed(dist.get_rank())  # The first rank's must count.
     model = CausalLM.from_pretrained(folder / "smooth", parallel=parallel, step_tokens=50)

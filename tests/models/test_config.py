@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from paddle_moe.models.config import decoder_config_of
 from paddle_moe.models.families import DECODER_FAMILIES
+from tests.equipment.family_cases import ALIASES
 from tests.equipment.model_cases import MODELS, YARN, folder_of, their_model
 
 
@@ -17,14 +18,17 @@ def settings_of(name):
 
 
 def test_every_family_has_a_test_model():
-    assert {model_type for model_type, _ in MODELS.values()} == set(DECODER_FAMILIES)
+    assert {model_type for model_type, _ in MODELS.values()} == set(DECODER_FAMILIES) - set(ALIASES)
 
 
 @pytest.mark.parametrize("model_type", DECODER_FAMILIES)
 def test_missing_keys_mean_what_they_do_in_transformers(model_type):
-    settings = transformers.AutoConfig.for_model(model_type, head_dim=128).to_dict()
     defaults = DECODER_FAMILIES[model_type].defaults
-    bare = {key: value for key, value in settings.items() if key not in (*defaults, "rope_parameters")}
+    given = {} if "head_dim" in defaults else {"head_dim": 128}
+    given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 1408} if model_type == "deepseek_v2" else {}
+    settings = transformers.AutoConfig.for_model(ALIASES.get(model_type, model_type), **given).to_dict()
+    settings["model_type"] = model_type
+    bare = {key: value for key, value in settings.items() if key not in (*defaults, "rope_parameters", "layer_types")}
     assert decoder_config_of(bare) == decoder_config_of(settings)
 
 
@@ -75,7 +79,12 @@ def test_the_dense_layers_are_those_of_transformers(model_type, changes):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("qwen", {"model_type": "deepseek_v3"}, "model_type"),
+        ("qwen", {"model_type": "deepseek_v32"}, "model_type"),
+        ("deepseek-v3", {"kv_lora_rank": 256}, "kv_lora_rank"),
+        ("deepseek-v3", {"num_key_value_heads": 2}, "num_key_value_heads"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek-v2", {"attention_bias": True}, "attention_bias"),
+        ("gpt-oss", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen", {"hidden_act": "gelu"}, "hidden_act"),
         ("qwen", {"head_dim": 96}, "head_dim"),
         ("qwen", {"num_key_value_heads": 3}, "num_attention_heads"),

@@ -255,7 +255,8 @@ def test_threads_take_turns():
 
 
 def test_the_cache_grows_with_the_jobs_as_far_as_memory_allows(make, monkeypatch):
-    model, each = make(), cache.block_bytes(2, 2, 64)
+    model = make()
+    each = cache.block_bytes(model.config, 2)
     monkeypatch.setattr(runner, "_LEAST_BLOCKS", 2)
     expected = model.generate([[1]], 20, 0)
     assert model._turn.runner.num_blocks == 2

@@ -37,7 +37,7 @@ def test_shuffled_buckets_give_a_fresh_load_and_graphs_follow(device, weight_for
     assert_same_weights(model, fresh)
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen-options", "glm", "mixtral", "granite"])
+@pytest.mark.parametrize("name", ["qwen", "qwen-options", "glm", "mixtral", "granite", "deepseek-v3", "gpt-oss"])
 @pytest.mark.parametrize("names", ["the checkpoint's", "those in memory"])
 def test_every_family_s_names(device, monkeypatch, name, names):
     """The second are float32 and on the host, and `transformers` stacks their experts."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import shutil
 
 import numpy as np
@@ -60,6 +61,8 @@ def test_the_references_alone_are_as_close(monkeypatch):
         ("ernie", {"rope_style": "neox"}),
         ("granite", {"residual_scale": 0.55}),
         ("granite", {"softmax_scale": None}),
+        ("deepseek-v3", {"softmax_scale": None}),
+        ("gpt-oss", {"slides": (True, True)}),
     ],
 )
 def test_the_bound_rejects_a_planted_fault(monkeypatch, name, fault):
@@ -68,12 +71,13 @@ def test_the_bound_rejects_a_planted_fault(monkeypatch, name, fault):
     assert not is_as_close_as_bf16(name, load(name)(IDS))
 
 
-@pytest.mark.parametrize("name", ["ernie", "qwen-options", "glm"])
-@pytest.mark.parametrize("step_tokens", [1, 37])
+@pytest.mark.parametrize(
+    ("name", "step_tokens"), [*itertools.product(["ernie", "qwen-options", "glm"], [1, 37]), ("deepseek-v3", 70)]
+)
 def test_whole_chunked_and_single_tokens_agree(device, name, step_tokens):
     logits = load(name, device, step_tokens=step_tokens)(IDS)
     assert is_as_close_as_bf16(name, logits)
-    if device == "cpu":  # whose kernels sum a row in one order
+    if device == "cpu" and name != "deepseek-v3":  # whose kernels sum a row in one order
         assert_same_bits(logits, load(name)(IDS))
 
 
@@ -112,10 +116,39 @@ def test_a_quantised_checkpoint_is_kept_as_it_is_stored(device, tmp_path, name):
     assert np.median(row_errors(model(IDS), their_logits(their_model(name), IDS))) < 0.2
 
 
-def store_projections(folder, weight_format, shared_scale=False):
-    """Replace the first layer's q, k and v with codes and scales."""
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss"])
+def test_latent_attention_and_sinks_generate_from_the_logits_of_transformers(device, name):
+    for each in load(name, device).generate([IDS[:70], IDS[3:8], IDS[:1]], 12, 1.0, seed=0, logprobs=True):
+        logits = their_logits(their_model(name), each.prompt_token_ids + each.token_ids)
+        expected = logits.log_softmax(1)[len(each.prompt_token_ids) - 1 : -1][range(12), each.token_ids]
+        assert np.median(abs(np.array(each.logprobs) - expected.numpy())) < 0.01
+
+
+def test_gpt_oss_s_config_alone_gives_the_formats_of_its_release(device, tmp_path):
+    folder = shutil.copytree(folder_of("gpt-oss"), tmp_path / "model")
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    paddle.set_device(device)
+    model = CausalLM.from_config(folder)
+    layer = model.decoder.layers[0]
+    assert (layer.mlp.weight_format, layer.qkv_proj.weight_format) == ("mxfp4", "bf16")
+    assert np.isfinite(model(IDS[:9]).numpy()).all()
+
+
+def test_deepseek_in_fp8_keeps_its_codes_but_for_the_up_projection(device, tmp_path):
+    folder = shutil.copytree(folder_of("deepseek-neox"), tmp_path / "model")
+    store_projections(folder, "fp8", names=("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"))
+    model = load(folder, device)
+    layer = model.decoder.layers[0]
+    assert layer.qkv_proj.weight_format == layer.q_b_proj.weight_format == "fp8"
+    assert layer.kv_b_proj.weight.dtype == paddle.bfloat16
+    assert np.median(row_errors(model(IDS), their_logits(their_model("deepseek-neox"), IDS))) < 0.1
+
+
+def store_projections(folder, weight_format, shared_scale=False, names=("q_proj", "k_proj", "v_proj")):
+    """Replace some of the first layer's attention with codes and scales."""
     tensors = read_tensors(folder)
-    for name in (f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"):
+    for name in (f"model.layers.0.self_attn.{name}" for name in names):
         weight = tensors[f"{name}.weight"].float().numpy()
         weight[0, 0] = 1 if shared_scale else weight[0, 0]
         for suffix, value in Linear.from_weights(paddle.to_tensor(weight), None, weight_format).state_dict().items():

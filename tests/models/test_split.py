@@ -21,7 +21,7 @@ pytestmark = pytest.mark.cpu_kernels
 @pytest.fixture(scope="module", params=[2, 4])
 def launched(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
-    for name in "ernie", "granite", "smooth":
+    for name in "ernie", "granite", "smooth", "deepseek-v3", "gpt-oss":
         shutil.copytree(folder_of(name), folder / name)
     shutil.copytree(folder_of("ernie", 1), folder / "ernie-1")
     launch_on_gloo(split_model_worker.__file__, request.param, folder)
@@ -33,7 +33,7 @@ def ranks(request, launched):
     return [results[request.param] for results in launched]
 
 
-@pytest.mark.parametrize("name", ["ernie", "granite"])
+@pytest.mark.parametrize("name", ["ernie", "granite", "deepseek-v3", "gpt-oss"])
 def test_every_rank_has_the_whole_model_s_logits(ranks, name):
     exact = their_logits(their_model(name), IDS)
     assert all((results[name] == ranks[0][name]).all() for results in ranks)
