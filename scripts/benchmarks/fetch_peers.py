@@ -30,6 +30,7 @@ WANTED = {
         "*.dist-info/*LICENSE*",
     ],
     "vllm==0.33.0": [
+        "vllm/_flashmla_C.abi3.so",
         "vllm/model_executor/layers/fused_moe/deep_gemm_utils.py",
         "vllm/model_executor/layers/fused_moe/utils.py",
         "vllm/model_executor/layers/quantization/utils/fp8_utils.py",

@@ -16,13 +16,13 @@ HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 64
 FP8_SCALE = 1 / 64
 
 
-def _normal(*shape: int) -> paddle.Tensor:
+def random_tensor(*shape: int) -> paddle.Tensor:
     tensor = paddle.empty(shape, "bfloat16")
     harness.as_torch(tensor).normal_()
     return tensor
 
 
-def _indices(values: Any) -> paddle.Tensor:
+def indices(values: Any) -> paddle.Tensor:
     return harness.to_paddle(torch.as_tensor(values, dtype=torch.int32, device="cuda"))
 
 
@@ -35,7 +35,7 @@ def check_query(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Te
     """One query's error against float64 is at most twice that of plain bf16 attention."""
 
     def attend(dtype: torch.dtype) -> torch.Tensor:
-        scores = q.view(KV_HEADS, -1, HEAD_DIM).to(dtype) @ k.to(dtype).permute(1, 2, 0) * HEAD_DIM**-0.5
+        scores = q.view(k.shape[1], -1, k.shape[2]).to(dtype) @ k.to(dtype).permute(1, 2, 0) * k.shape[2] ** -0.5
         return (scores.softmax(-1) @ v.to(dtype).transpose(0, 1)).view(out.shape).double()
 
     exact = attend(torch.float64)
@@ -47,7 +47,7 @@ class _Cache:
 
     def __init__(self, table: paddle.Tensor, num_blocks: int, is_fp8: bool) -> None:
         self.table, self.scale = table, FP8_SCALE if is_fp8 else 1.0
-        self.kv = [_normal(num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM) for _ in "kv"]
+        self.kv = [random_tensor(num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM) for _ in "kv"]
         self.scales: dict[str, Any] = {}
         if is_fp8:
             self.kv = [harness.to_paddle((harness.as_torch(x) / FP8_SCALE).to(torch.float8_e4m3fn)) for x in self.kv]
@@ -67,7 +67,7 @@ def _caches(lengths: Sequence[int], is_fp8: bool, shuffled: bool = True) -> list
     """Caches that share one table, as a model's layers do."""
     counts = [-(-length // BLOCK_SIZE) for length in lengths]
     blocks = (torch.randperm if shuffled else torch.arange)(sum(counts)).split(counts)
-    table = _indices(torch.nn.utils.rnn.pad_sequence(list(blocks), batch_first=True, padding_value=-1))
+    table = indices(torch.nn.utils.rnn.pad_sequence(list(blocks), batch_first=True, padding_value=-1))
     num_bytes = sum(lengths) * 2 * KV_HEADS * HEAD_DIM * (1 if is_fp8 else 2)
     return [_Cache(table, sum(counts), is_fp8) for _ in range(_rotation(num_bytes))]
 
@@ -78,8 +78,8 @@ def _repeated(calls: list[Any], num_bytes: int) -> list[Any]:
 
 
 def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) -> harness.Row:
-    caches, cached = _caches(lengths, is_fp8, shuffled), _indices(lengths)
-    queries = [_normal(len(lengths), 1, HEADS, HEAD_DIM) for _ in caches]
+    caches, cached = _caches(lengths, is_fp8, shuffled), indices(lengths)
+    queries = [random_tensor(len(lengths), 1, HEADS, HEAD_DIM) for _ in caches]
 
     def call(q: paddle.Tensor, cache: _Cache) -> Any:
         k, v = cache.kv
@@ -95,7 +95,7 @@ def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) 
 
 def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
     sets = [
-        [_normal(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+        [random_tensor(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
         for _ in range(_rotation(batch * length * (HEADS + KV_HEADS) * HEAD_DIM * 4))
     ]
 
@@ -113,9 +113,9 @@ def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) 
     """`PagedAttention`, with RoPE and the cache write, on slots that hold `cached` tokens and bring `new` ones."""
     lengths = [old + count for old, count in zip(cached, new, strict=True)]
     caches, layer = _caches(lengths, is_fp8), PagedAttention(HEADS, KV_HEADS, HEAD_DIM, rope_style="interleaved")
-    qkv, starts = _normal(sum(new), (HEADS + 2 * KV_HEADS) * HEAD_DIM), torch.tensor([0, *new]).cumsum(0)
+    qkv, starts = random_tensor(sum(new), (HEADS + 2 * KV_HEADS) * HEAD_DIM), torch.tensor([0, *new]).cumsum(0)
     angles = torch.rand(1, max(lengths), 1, HEAD_DIM // 2, device="cuda") * 7
-    metadata = (_indices(starts), _indices(cached), harness.to_paddle(torch.stack([angles.cos(), angles.sin()])))
+    metadata = (indices(starts), indices(cached), harness.to_paddle(torch.stack([angles.cos(), angles.sin()])))
 
     def check(out: paddle.Tensor) -> None:
         for i in {0, len(new) - 1}:
@@ -192,8 +192,10 @@ def cases() -> Iterator[harness.Case]:
     yield case("attention-extra/decode-even/64x764", decode, [764] * 64)
     yield case("attention-extra/prefill-portable/4x4096", prefill, 4, 4096, "portable")
     yield case("attention-extra/layer-decode/16x1024", layer_step, [1023] * 16, [1] * 16)
-    yield case("attention-extra/layer-prefill/4x4096", layer_step, [0] * 4, [4096] * 4)
-    yield case("attention-extra/layer-prefill-fp8/4x4096", layer_step, [0] * 4, [4096] * 4, True)
+    for batch, new, cached in (4, 4096, 0), (16, 1024, 0), (1, 2048, 16384), (8, 128, 8192):
+        name = f"{batch}x{new}+{cached}".removesuffix("+0")
+        yield case(f"attention-extra/layer-prefill/{name}", layer_step, [cached] * batch, [new] * batch)
+        yield case(f"attention-extra/layer-prefill-fp8/{name}", layer_step, [cached] * batch, [new] * batch, True)
     yield case("attention-extra/layer-mixed/1x2048+63x1024", layer_step, [0] + [1023] * 63, [2048] + [1] * 63)
     yield from untuned_cases({"cache_kv_with_rope": rope})
     for lengths in ([37, 90, 11], [2900, 170, 1300, 45, 5100]):

@@ -51,11 +51,11 @@ def _rough_ms(calls: Sequence[timing.Call]) -> float:
     return marks[0].elapsed_time(marks[1])
 
 
-def _measure(calls: Sequence[timing.Call], check: Callable[[Any], None]) -> Row:
+def measure(calls: Sequence[timing.Call], check: Callable[[Any], None], flush_cache: bool = False) -> Row:
     with _captured(calls) as (graph, output):
         graph.replay()
         check(output)
-        us = timing.replay_us(graph) / len(calls)
+        us = timing.replay_us(graph, flush_cache) / len(calls)
     return {"us": round(us, 2)}
 
 
@@ -84,7 +84,7 @@ def _run_layer(peer: ModuleType, config: MoEConfig, tokens: int) -> Row:
         for name, experts in peer.variants(tokens, tokens * config.top_k / config.num_experts).items()
     }
     best = min(variants, key=lambda name: _rough_ms(variants[name]))
-    return _measure(variants[best], functools.partial(_check, layers[0], *inputs[0][1:])) | {"variant": best}
+    return measure(variants[best], functools.partial(_check, layers[0], *inputs[0][1:])) | {"variant": best}
 
 
 def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: int, depth: int) -> Row:
@@ -104,7 +104,7 @@ def _run_gemm(deepgemm: ModuleType, kind: str, groups: int, rows: int, columns: 
     def check(_: None) -> None:
         deep_gemm.check_rows((codes[last], scales[last]), (weights[0][-1], weights[1][-1]), out[last])
 
-    row = _measure(calls, check)
+    row = measure(calls, check)
     return row | {"tflops": round(2 * groups * rows * columns * depth / row["us"] / 1e6)}
 
 
@@ -120,7 +120,7 @@ def _run_low_latency(deepgemm: ModuleType, rows: int) -> Row:
         _check(layers[0], x[:, :rows].flatten(0, 1), ids, torch.ones_like(ids), y[:, :rows].flatten(0, 1))
 
     calls = [functools.partial(deepgemm.masked_pipeline, _weights(layer), received, counts, rows) for layer in layers]
-    return _measure(calls, check)
+    return measure(calls, check)
 
 
 def cases() -> Iterator[Case]:
