@@ -1,6 +1,7 @@
 """Every family's block, against `transformers` on a checkpoint that it wrote."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.checkpoints.families import config_of
 from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
+from paddle_moe.models.families import DECODER_FAMILIES
 from paddle_moe.parallel.shard import MODES
 from paddle_moe.reference import moe
 from tests.checkpoints.test_loading import FP8_CONFIG, assert_same_state
@@ -194,3 +196,10 @@ def test_the_docs_name_every_family():
     page = (ROOT / "docs/checkpoints.md").read_text()
     lacking = [model_type for model_types in LACKING.values() for model_type in model_types]
     assert [model_type for model_type in [*FAMILIES, *lacking] if f"`{model_type}`" not in page] == []
+
+
+def test_the_docs_say_which_families_load_as_whole_models():
+    table = (ROOT / "docs/checkpoints.md").read_text().partition("| Whole model |")[2].partition("\n\n")[0]
+    rows = (line.split(" | ") for line in table.splitlines()[2:])
+    whole = "".join(model_types if answer == "Yes" else answer for _, model_types, answer, *_ in rows)
+    assert set(re.findall(r"`(\w+)`", whole)) == set(DECODER_FAMILIES)
