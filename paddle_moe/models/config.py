@@ -81,7 +81,11 @@ def decoder_config_of(given: Settings) -> DecoderConfig:
     has_experts = tuple(family.has_experts(settings, index) for index in range(settings["num_hidden_layers"]))
     if not all(has_experts):
         check_int("intermediate_size", settings.get("intermediate_size", 0), WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
-    window = settings["sliding_window"] if settings.get("use_sliding_window", True) else None
+    window, uses_window = settings["sliding_window"], settings.get("use_sliding_window")
+    if "use_sliding_window" in family.defaults:
+        window = window if uses_window else None
+    elif window is not None:  # `transformers` would use the window all the same.
+        check_choice("use_sliding_window", uses_window, (True, None))
     if window is not None:
         check_int("sliding_window", window, 1)
     if settings["attention_multiplier"] is not None:
@@ -177,6 +181,9 @@ def _rope_parameters(settings: Settings, family: DecoderFamily) -> Settings:
     if key == "rope_scaling" and isinstance(newer := settings.get("rope_parameters"), dict):
         parameters |= {name: newer[name] for name in parameters if name in newer}
     parameters |= given
+    trained = "original_max_position_embeddings"
+    if parameters.get("rope_type", parameters.get("type")) == "yarn" and settings.get(trained) is not None:
+        parameters[trained] = settings[trained]  # In `transformers` too, the outer one counts.
     for name in "rope_theta", "partial_rotary_factor":
         check_positive(name, parameters[name])
     if "partial_rotary_factor" not in family.defaults:

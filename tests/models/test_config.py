@@ -57,6 +57,13 @@ def test_rope_may_be_written_as_before_version_5():
     assert decoder_config_of(older) == decoder_config_of(added) == decoder_config_of(newer)
 
 
+def test_yarn_s_trained_length_may_stand_beside_its_parameters():
+    settings = settings_of("qwen-options") | {"original_max_position_embeddings": 16}
+    ours = decoder_config_of(settings).rope
+    frequencies, _ = ROPE_INIT_FUNCTIONS["yarn"](transformers.Qwen3MoeConfig.from_dict(settings))
+    np.testing.assert_allclose(ours.frequencies, frequencies, rtol=2e-6)
+
+
 def test_yarn_lengthens_the_context():
     assert decoder_config_of(settings_of("qwen-options") | {"max_position_embeddings": 64}).rope.max_length == 256
 
@@ -102,6 +109,9 @@ def test_the_dense_layers_are_those_of_transformers(model_type, changes):
         ("ernie", {"compression_ratio": 2.0}, "compression_ratio"),
         ("ernie", {"moe_layer_start_index": [1, 1]}, "moe_layer_start_index"),
         ("mixtral", {"logits_scaling": 2}, "logits_scaling"),
+        ("mixtral", {"use_sliding_window": False}, "use_sliding_window"),
+        ("mixtral", {"is_causal": False}, "is_causal"),
+        ("mixtral", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
     ],
 )
 def test_what_cannot_be_obeyed_is_named(name, changes, named):
