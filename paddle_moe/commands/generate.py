@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _load(args: argparse.Namespace, prompts: list[Any], console: Console) -> CausalLM:
     if not all(isinstance(prompt, list) and all(isinstance(each, int) for each in prompt) for prompt in prompts):
-        source = args.tokenizer or CheckpointFiles(args.model).source
+        source = os.path.expanduser(args.tokenizer) if args.tokenizer else CheckpointFiles(args.model).source
         if not Tokenizer(source).exists:  # The weights can take minutes to load.
             raise ValueError(
                 f"{source} has no tokenizer.json. Use --tokenizer to name a folder or hub id that has one."

@@ -49,7 +49,7 @@ class CausalLM(paddle.nn.Layer):
         decoder: Its layers.
         tokenizer: What turns text into ids and back. It is loaded on first use.
         max_length: The most tokens of a prompt and its answer together.
-        end_token_ids: The checkpoint's own end tokens.
+        end_token_ids: The end tokens of its configs and its tokenizer.
     """
 
     @collective
@@ -90,7 +90,9 @@ class CausalLM(paddle.nn.Layer):
         graphs = parallel is None if cuda_graphs is None else cuda_graphs
         self._limits = Limits(self.max_length, max_batch, step_tokens, cache_tokens, graphs)
         self.tokenizer = Tokenizer(files.source if tokenizer is None else os.path.expanduser(tokenizer))
-        self.end_token_ids = end_ids_of(files)
+        if tokenizer is not None:
+            self.tokenizer.require()
+        self.end_token_ids = end_ids_of(files) | self.tokenizer.end_ids()
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             weights = _weights(files, config, self._split, weight_format, dense_format)
             self.decoder = assemble(weights, config, self._split, on_progress)
@@ -132,6 +134,7 @@ class CausalLM(paddle.nn.Layer):
 
     def encode(self, prompt: Prompt, chat_options: Mapping[str, Any] | None = None) -> list[int]:
         """The ids that `generate` makes of one prompt."""
+        prompting.check_chat_options(chat_options, [prompt])
         return self._encode("the prompt", prompt, chat_options).tolist()
 
     def forward(self, token_ids: Sequence[int] | np.ndarray | paddle.Tensor) -> paddle.Tensor:
@@ -180,6 +183,7 @@ class CausalLM(paddle.nn.Layer):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
         given = prompting.as_prompts(prompts)
+        prompting.check_chat_options(chat_options, given)
         options = options_of_prompts(
             len(given),
             max_tokens=max_tokens,
@@ -194,7 +198,7 @@ class CausalLM(paddle.nn.Layer):
         )
         stops, end_ids = self._endings(stop, stop_token_ids, ignore_eos)
         if on_text:
-            self.tokenizer.decode([])  # so that a missing one is named now
+            self.tokenizer.require()
         settings = JobSettings(self.tokenizer, end_ids, stops, logprobs, on_text, on_finish)
         ids = [self._encode(f"prompt {index}", prompt, chat_options) for index, prompt in enumerate(given)]
         self._check_same_on_all_ranks(ids, options, n, logprobs, stops, sorted(end_ids))

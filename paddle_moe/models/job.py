@@ -9,7 +9,8 @@ import numpy as np
 from paddle_moe.models.options import Options, sampler_seed
 from paddle_moe.models.runner import Extras, Runner
 from paddle_moe.models.scheduler import Scheduler, Sequence, Step
-from paddle_moe.models.tokenizer import TextStream, Tokenizer
+from paddle_moe.models.text_stream import TextStream, text_of
+from paddle_moe.models.tokenizer import Tokenizer
 from paddle_moe.models.transfers import Download
 
 
@@ -113,7 +114,7 @@ class Job:
         settings = self._settings
         if not settings.stops and not settings.on_text:
             return False
-        stream = answer.stream = answer.stream or TextStream(settings.tokenizer, settings.stops)
+        stream = answer.stream = answer.stream or TextStream(settings.tokenizer, settings.stops, int(answer.prompt[-1]))
         if token is not None:
             stream.push(token)
         if is_last or stream.is_stopped:
@@ -125,7 +126,7 @@ class Job:
     def _complete(self, answer: _Answer, reason: str, is_end: bool) -> None:
         settings, ids = self._settings, answer.generated
         known = answer.stream.text if answer.stream else None
-        text = functools.partial(_text_of, known, settings.tokenizer, ids[: len(ids) - is_end])
+        text = functools.partial(_text_of, known, settings.tokenizer, int(answer.prompt[-1]), ids[: len(ids) - is_end])
         logprobs = answer.logprobs if settings.logprobs else None
         completion = Completion(*divmod(answer.position, self._n), answer.prompt.tolist(), ids, logprobs, reason, text)
         self._completions[answer.position] = completion
@@ -133,5 +134,5 @@ class Job:
             settings.on_finish(completion)
 
 
-def _text_of(known: str | None, tokenizer: Tokenizer, ids: list[int]) -> str | None:
-    return tokenizer.decode(ids) if known is None and tokenizer.exists else known
+def _text_of(known: str | None, tokenizer: Tokenizer, prompt_end: int, ids: list[int]) -> str | None:
+    return text_of(tokenizer, prompt_end, ids) if known is None and tokenizer.exists else known

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import paddle
@@ -24,17 +24,31 @@ def as_prompts(given: Prompt | Iterable[Prompt]) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], Mapping | Number) else prompts
 
 
+def check_chat_options(options: Any, prompts: list[Any]) -> None:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"chat_options must be a dict, not {options!r}")
+    if options and prompts and not any(map(_is_chat, prompts)):
+        raise ValueError(
+            f"The chat option {next(iter(options))!r} needs a list of chat messages. "
+            "A string or a list of ids does not go through the chat template."
+        )
+
+
 def encode(name: str, prompt: Any, tokenizer: Tokenizer, vocab_size: int, chat_options: dict[str, Any]) -> np.ndarray:
     try:
         if isinstance(prompt, str):
             prompt = tokenizer.encode(prompt)
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        elif _is_chat(prompt):
             prompt = tokenizer.encode_chat([_as_message(message) for message in prompt], chat_options)
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid Unicode: it has {error.object[error.start]!a}") from error
     except ValueError as error:
         raise ValueError(f"{name} cannot be encoded: {error}") from error
     return as_ids(name, prompt, vocab_size, "a string, a list of chat messages or a list of token ids")
+
+
+def _is_chat(prompt: Any) -> TypeGuard[Sequence[Any]]:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _as_message(given: Any) -> dict[str, Any]:

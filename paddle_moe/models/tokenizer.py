@@ -12,12 +12,10 @@ from paddle_moe.checkpoints.files import _read_json
 from paddle_moe.checkpoints.hub import quiet_requests
 
 _FILE = "tokenizer.json"
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
     def __init__(self, source: str) -> None:
-        source = os.path.expanduser(source)
         # The working folder may change before the first use.
         self._source = os.path.abspath(source) if os.path.isdir(source) else source
 
@@ -34,12 +32,23 @@ class Tokenizer:
                 f"{self._source} has no {_FILE}. Give prompts as token ids, or name another source with `tokenizer`."
             )
 
+    def end_ids(self) -> set[int]:
+        """The tokenizer's end token, if any. Fine-tuning often changes it here, but not in the model's configs."""
+        if not self.exists or not (token := self._settings.get("eos_token")):
+            return set()
+        import tokenizers  # by itself, since `transformers` takes seconds to import
+
+        with self._reading():
+            backend = tokenizers.Tokenizer.from_file(str(self._find(_FILE)))
+            token_id = backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return set() if token_id is None else {token_id}
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self._loaded.chat_template)
 
     def encode(self, text: str) -> list[int]:
-        """With one start token, if the model has one, whether or not the text spells it out."""
+        """If the model has a start token, the ids begin with exactly one, even if the text spells it out."""
         start, start_id = self._loaded.bos_token, self._loaded.bos_token_id
         ids = self._encode(text, add_special_tokens=not (start and text.startswith(start)))
         # `transformers` 5 ignores this key, and older checkpoints say it nowhere else.
@@ -63,8 +72,14 @@ class Tokenizer:
         # An editor may have saved the template with a byte order mark.
         return self._encode(text.removeprefix("\ufeff"), add_special_tokens=False)
 
-    def decode(self, ids: list[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: list[int], goes_on: bool = False) -> str:
+        """`goes_on` says that the ids follow other text. Some tokenizers would otherwise drop a leading space."""
+        before, length = self._letter if goes_on else ([], 0)
+        return self._backend.decode(before + ids, skip_special_tokens=True)[length:]
+
+    def is_text(self, token_id: int) -> bool:
+        """False for a special token, and for an id that only pads the model's vocabulary."""
+        return token_id not in self._specials and self._backend.id_to_token(token_id) is not None
 
     def special_ids(self, texts: list[str]) -> set[int]:
         """Those of `texts` that are special tokens, which never show in decoded text."""
@@ -124,48 +139,8 @@ class Tokenizer:
     def _specials(self) -> dict[int, str]:
         return {at: token.content for at, token in self._loaded.added_tokens_decoder.items() if token.special}
 
-
-class TextStream:
-    """The text of a growing list of tokens, up to the first stop string.
-
-    Attributes:
-        text: All of it so far.
-        is_stopped: Whether a stop string came, which `text` leaves out.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, stops: list[str]) -> None:
-        self._tokenizer, self._stops, self._longest = tokenizer, stops, max(map(len, stops), default=1)
-        self.text, self.is_stopped = "", False
-        # A token's text can depend on those before it, so the last that were decoded stay in the window.
-        self._window: list[int] = []
-        self._num_decoded = self._num_taken = 0
-
-    def push(self, token: int) -> None:
-        self._window.append(token)
-        self._decode(is_last=False)
-
-    def close(self) -> None:
-        if not self.is_stopped:
-            self._decode(is_last=True)
-        self._longest = 1
-
-    def take(self) -> str:
-        """What is new, less an end that could still become a stop string."""
-        held = (
-            size
-            for size in range(min(self._longest - 1, len(self.text)), 0, -1)
-            if any(stop.startswith(self.text[-size:]) for stop in self._stops)
-        )
-        start, self._num_taken = self._num_taken, max(len(self.text) - next(held, 0), self._num_taken)
-        return self.text[start : self._num_taken]
-
-    def _decode(self, is_last: bool) -> None:
-        known, whole = (self._tokenizer.decode(ids) for ids in (self._window[: self._num_decoded], self._window))
-        if len(whole) <= len(known) or (whole.endswith(_BROKEN) and not is_last):  # half a character
-            return
-        start = max(len(self.text) - self._longest + 1, 0)
-        self.text += whole[len(known) :]
-        del self._window[: self._num_decoded]
-        self._num_decoded = len(self._window)
-        if found := [at for stop in self._stops if (at := self.text.find(stop, start)) >= 0]:
-            self.text, self.is_stopped = self.text[: min(found)], True
+    @functools.cached_property
+    def _letter(self) -> tuple[list[int], int]:
+        """The ids of a short text that no later token can change, and its length."""
+        ids = self._encode("a", add_special_tokens=False)
+        return ids, len(self.decode(ids))

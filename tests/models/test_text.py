@@ -10,7 +10,8 @@ import pytest
 import tokenizers
 import transformers
 
-from paddle_moe.models.tokenizer import TextStream, Tokenizer
+from paddle_moe.models.text_stream import TextStream, text_of
+from paddle_moe.models.tokenizer import Tokenizer
 from tests.equipment import ROOT
 from tests.equipment.checkpoint_cases import GRANITE
 from tests.equipment.model_cases import VOCAB, add_tokenizer, folder_of, load
@@ -73,6 +74,13 @@ def test_a_prompt_that_would_lose_its_text_is_refused(folder, prompt):
         load(folder).generate([prompt])
 
 
+def test_chat_options_need_messages(folder):
+    model = load(folder)
+    for call in model.encode, model.generate:
+        with pytest.raises(ValueError, match="'enable_thinking' needs a list of chat messages"):
+            call("Hi", chat_options={"enable_thinking": False})
+
+
 def test_a_template_never_drops_a_message(tmp_path):
     add_tokenizer(tmp_path)
     known = "{% if m.role in ['system', 'user'] and m.content is string %}{{ m.content }}{% endif %}"
@@ -98,6 +106,50 @@ def test_a_string_gets_one_start_token(tmp_path, is_in_the_config):
     assert Tokenizer(str(tmp_path)).encode("a") == ([4] if is_in_the_config else [0, 4])
     edit_tokenizer(tmp_path, add_bos_token=True)
     assert [Tokenizer(str(tmp_path)).encode(text) for text in ("a", "<s> a")] == [[0, 4]] * 2
+
+
+def test_an_answer_keeps_the_space_after_its_prompt(tmp_path):
+    model = load("smooth", tokenizer=like_sentencepiece(tmp_path))
+    for options in {}, {"on_text": lambda *_: None}:
+        for each in model.generate(["a", "<s>"], 4, 0, **options):
+            prompt, whole = (model.tokenizer.decode(each.prompt_token_ids + more) for more in ([], each.token_ids))
+            assert min(each.token_ids) > 8 and prompt + each.text == whole
+
+
+def test_half_a_character_leaves_the_one_before_it(tmp_path):
+    tokenizer = Tokenizer(str(like_sentencepiece(tmp_path)))
+    assert text_of(tokenizer, 0, tokenizer.encode("a😀😀")[:-2]) == "a😀\ufffd\ufffd"
+
+
+@pytest.mark.parametrize("run", ["<|end|>", "中"])
+def test_tokens_without_text_are_not_decoded_again_and_again(folder, monkeypatch, run):
+    tokenizer, sizes = Tokenizer(str(folder)), []
+    ids, decode = tokenizer.encode(run)[:1] * 500 + tokenizer.encode("中文" * 20), tokenizer.decode
+    stream = TextStream(tokenizer, [], 0)
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, *more: sizes.append(len(ids)) or decode(ids, *more))
+    for token in ids:
+        stream.push(token)
+    assert stream.text == decode(ids) and max(sizes) < 40
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_the_tokenizer_s_own_end_token_ends_an_answer(tmp_path, as_object):
+    free = load("smooth").generate([5, 6], 9, 0)[0].token_ids
+    end = f"▁w{free[0]}"
+    edit_tokenizer(
+        like_sentencepiece(tmp_path), eos_token={"__type": "AddedToken", "content": end} if as_object else end
+    )
+    (completion,) = load("smooth", tokenizer=tmp_path).generate([5, 6], 9, 0)
+    assert (completion.token_ids, completion.finish_reason) == (free[:1], "stop")
+
+
+def test_the_tokenizer_is_found_when_the_model_loads(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    model = load(folder.name)
+    monkeypatch.chdir(tmp_path)
+    assert model.encode("Hi") == load(folder).encode("Hi")
+    with pytest.raises(ValueError, match=r"has no tokenizer\.json"):
+        load(folder, tokenizer=tmp_path)
 
 
 def test_the_text_leaves_out_the_end_token(folder):
@@ -137,7 +189,7 @@ def test_a_special_token_can_be_a_stop_string(folder):
 )
 def test_a_stream_holds_back_half_characters_and_the_starts_of_stops(folder, stops, pieces, text):
     tokenizer = Tokenizer(str(folder))
-    stream, taken = TextStream(tokenizer, stops), []
+    stream, taken = TextStream(tokenizer, stops, 0), []
     for token in tokenizer.encode("a中abé"):
         stream.push(token)
         taken.append(stream.take())
