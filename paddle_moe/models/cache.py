@@ -1,11 +1,12 @@
 """The KV cache, and how large it can be."""
 
+import contextlib
 import math
 import os
 
 import paddle
 
-from paddle_moe import extension
+from paddle_moe import extension, places
 from paddle_moe.models.blocks import BLOCK_SIZE
 from paddle_moe.models.config import DecoderConfig
 from paddle_moe.reference.latent import ROW_DIM
@@ -35,8 +36,12 @@ def allocate(config: DecoderConfig, num_blocks: int, num_kv_heads: int) -> Cache
 
 def release_unused_memory(anchor: paddle.Tensor) -> None:
     """Give CUDA what Paddle's allocator has kept."""
-    if extension.capability(anchor):
-        paddle.device.synchronize()
+    if not extension.capability(anchor):
+        return
+    places.synchronize(place := anchor.place)
+    with contextlib.ExitStack() as flags:
+        if place.is_gpu_place():  # Paddle would start CUDA on every GPU that it sees, and fail if one of them is full.
+            flags.enter_context(paddle.base.framework.flag_guard("FLAGS_selected_gpus", str(place.gpu_device_id())))
         paddle.device.empty_cache()
 
 

@@ -284,6 +284,7 @@ class CausalLM(paddle.nn.Layer):
         with self._taking_turn():
             self._updater.forget_pieces()
             self._turn.runner = self._turn.runner or Runner(self.decoder, self.config, self._split, self._limits)
+            self._turn.runner.start_call()
             yield self._turn.runner
 
     def _settings(self) -> dict[str, Any]:

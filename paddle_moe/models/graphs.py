@@ -36,9 +36,10 @@ class Graphs:
             graph.capture_end()
             self._captured[key] = graph, outputs
         except BaseException:  # Ctrl-C may come at any point, so either step may have nothing to do.
-            for undo in graph.capture_end, graph.reset:
-                with contextlib.suppress(Exception):
-                    undo()
+            with contextlib.suppress(Exception):
+                if paddle.base.core.is_cuda_graph_capturing():  # Without a capture, Paddle would follow a null pointer.
+                    graph.capture_end()
+                graph.reset()
             raise
         finally:
             if was_collecting:

@@ -82,7 +82,6 @@ class Job:
 
     def run(self, runner: Runner, max_batch: int, step_tokens: int) -> list[Completion]:
         scheduler = Scheduler(self.sequences, runner.num_blocks, max_batch, step_tokens)
-        runner.start_job()
         earlier = None
         while len(self._completions) < len(self.sequences):
             step = scheduler.plan()

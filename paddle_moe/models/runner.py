@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_moe import copies, dispatch, extension, ops
+from paddle_moe import copies, dispatch, extension, ops, places
 from paddle_moe.models import cache
 from paddle_moe.models.blocks import blocks_for
 from paddle_moe.models.config import DecoderConfig
@@ -45,6 +45,12 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if power * 3 // 4 >= size else power
 
 
+def _current_stream(anchor: paddle.Tensor) -> int | None:
+    if not extension.capability(anchor):
+        return None
+    return paddle.device.current_stream(places.named(anchor.place)).stream_base.raw_stream
+
+
 class Runner:
     """Holds what outlasts a job: the cache, the inputs' buffer and the graphs. Its device must be the default one."""
 
@@ -62,7 +68,7 @@ class Runner:
         self._shape, self._views = Shape(0, 0, 0), Tensors()  # of the last step
         self._weights = [layer._buffers for layer in decoder.sublayers() if layer._buffers]
         self._addresses: list[int] = []
-        self._knows_addresses = False
+        self._knows_addresses, self._stream = False, _current_stream(anchor)
 
     @property
     def num_blocks(self) -> int:
@@ -89,8 +95,14 @@ class Runner:
         self._caches, self._counts = [], None
         cache.release_unused_memory(self._rotary_embs)
 
-    def start_job(self) -> None:
+    def start_call(self) -> None:
         self._knows_addresses = False
+        if (stream := _current_stream(self._rotary_embs)) != self._stream:
+            # A graph replays on the stream that captured it, and the last call's spare step may still be running there.
+            places.synchronize(self._rotary_embs.place)
+            if self._graphs is not None:
+                self._graphs.clear()
+            self._stream = stream
 
     def launch(self, step: Step, extras: Extras) -> list[Download]:
         """Each row's token and, if asked, its log-probability. Read them before the step after the next is launched."""

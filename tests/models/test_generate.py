@@ -281,6 +281,15 @@ def test_a_steady_step_is_one_replay_and_graphs_are_kept(make, monkeypatch):
     assert len(uploads) == 2  # the prompts, and the first decoding step
 
 
+def test_graphs_are_not_replayed_beside_another_stream(make, monkeypatch):
+    model = make()
+    expected = model.generate(PROMPTS[:2], 5, 0)
+    monkeypatch.setattr(runner, "_current_stream", lambda _: 1)
+    with model._running() as running:
+        assert running._graphs is None or (runner.Shape(2, 2, 1), runner.Extras()) not in running._graphs
+    assert model.generate(PROMPTS[:2], 5, 0) == expected
+
+
 def test_ids_need_neither_transformers_nor_pytorch_and_the_process_ends_cleanly(device):
     code = f"""if True:
         import sys, paddle, paddle_moe
