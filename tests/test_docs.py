@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import operator
 import os
 import re
 import runpy
@@ -269,7 +270,8 @@ def test_the_readme_lists_every_page_and_gives_the_messages_command():
 def test_the_index_links_every_public_name_to_a_page_that_has_it():
     index = dict(re.findall(r"\[`([\w.]+)`\]\(([\w.-]+)", (ROOT / "docs/api.md").read_text()))
     public = {*paddle_moe.__all__, *ops.__all__} - {"__version__", "ops"}
-    assert {name for name in index if "." not in name} == public
+    assert public - index.keys() == set()
+    assert all(hasattr(paddle_moe, name) or operator.attrgetter(name)(ops) for name in index)
     pages = {name.rpartition(".")[2]: (ROOT / "docs" / page).read_text() for name, page in index.items()}
     assert [name for name, text in pages.items() if name not in text] == []
 
