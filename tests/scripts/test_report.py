@@ -43,6 +43,9 @@ def test_the_pages_show_what_was_measured_and_nothing_else(update, tmp_path):
     assert [path.name for path in tmp_path.glob("docs/benchmarks/*.png")] == ["models.png"]
     assert "models.png)" in readme and "experts.png)" not in readme
 
+    readme, _, tables = update([{"name": "latent/a", "us": 2}, {"name": "peer/flashmla/latent/a", "us": 3}])
+    assert "| Latent attention | FlashMLA | 1 | 1.50x | 1.50x |" in readme and "peer/" not in tables
+
     readme, _, _ = update([])
     assert "Fastest" not in readme and not list(tmp_path.glob("docs/benchmarks/*.png"))
 

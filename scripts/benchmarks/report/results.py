@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[3]
 FOLDER = "docs/benchmarks"
 
+# By the second part of a case's name, the peers that `scripts/benchmark.py` can time.
+_TIMED_PEERS = {"triton": "SGLang Triton", "deepgemm": "DeepGEMM", "flashmla": "FlashMLA"}
+
 Rows = dict[str, dict[str, Any]]
 
 
-def _fastest_rows(path: Path) -> Rows:
+def _fastest_rows(measured: list[dict[str, Any]]) -> Rows:
     """A case may have a row for each peer."""
     rows: Rows = {}
-    for row in json.loads(path.read_text()):
+    for row in measured:
         rows[row["name"]] = min(rows.get(row["name"], row), row, key=lambda each: each["us"])
     return rows
 
@@ -25,7 +28,15 @@ class Results(NamedTuple):
 
     @classmethod
     def load(cls, root: Path) -> "Results":
-        return cls(_fastest_rows(root / FOLDER / "h100.json"), _fastest_rows(root / FOLDER / "h100-peers.json"))
+        timed, peers = (json.loads((root / FOLDER / name).read_text()) for name in ("h100.json", "h100-peers.json"))
+        ours = []
+        for row in timed:
+            if row["name"].startswith("peer/"):
+                _, peer, case = row["name"].split("/", 2)
+                peers.append(row | {"name": case, "peer": _TIMED_PEERS.get(peer, peer)})
+            else:
+                ours.append(row)
+        return cls(_fastest_rows(ours), _fastest_rows(peers))
 
     def measured(self, prefix: str) -> list[str]:
         return [name for name in self.ours if name.startswith(prefix)]
