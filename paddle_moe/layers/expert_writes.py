@@ -33,7 +33,7 @@ def write_router(layer: MoeWeights, name: str, weight: paddle.Tensor) -> None:
 
 def write_selection_bias(layer: MoeWeights, name: str, bias: paddle.Tensor) -> None:
     bias = bias.astype("float32").flatten()
-    check_finite(name, bias.clip(-1, 1))  # An infinite bias bars an expert, or forces it.
+    check_finite(name, bias.clip(-1, 1))  # An infinite bias is allowed: it excludes an expert, or always chooses it.
     copies.write_rows(layer._buffers["router_bias"], 0, bias)
 
 

@@ -23,7 +23,7 @@ class Use(NamedTuple):
     path: str
     role: str
     detail: Any = None
-    is_interleaved: bool = False  # Gate's and up's rows take turns.
+    is_interleaved: bool = False  # Gate and up rows are interleaved.
 
 
 # A layer's tensors, as [out, in], each with its name.
@@ -120,7 +120,7 @@ def write_moe(layer: MoeWeights, given: Given) -> None:
 
 
 def _gate_first(stack: paddle.Tensor) -> paddle.Tensor:
-    """Of one in whose second axis gate and up take turns."""
+    """Reorder a tensor whose second axis interleaves gate and up, so that gate comes first."""
     with places.as_default(places.place_of(stack)):
         pairs = stack.reshape([len(stack), stack.shape[1] // 2, 2, -1])
         return pairs.transpose([0, 2, 1, 3]).contiguous().reshape(stack.shape)

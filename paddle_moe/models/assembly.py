@@ -52,7 +52,7 @@ def assemble(
         if on_progress:
             on_progress(len(layers), len(config.has_experts))
 
-    # Ahead of the layers, so that the memory in which the largest matrices are converted is not needed last.
+    # Load these before the layers, so that converting the largest matrices happens while memory is still free.
     head, final_norm = source.head(), norm(source.parts.norm, config.hidden_size)
     shape = config.vocab_size, config.hidden_size
     embedding = Embedding(*shape, config.embedding_scale, _state={"weight": source.embedding()})

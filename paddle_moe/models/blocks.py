@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache."""
+"""Tracks which sequences hold each block of the KV cache."""
 
 from collections.abc import Iterator
 
@@ -13,9 +13,10 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """Sequences that start alike hold the same blocks, for as long as any of them runs.
+    """Sequences with a common prefix share its blocks, for as long as any of them runs.
 
-    A full block is known by its tokens and by the block before it. Whoever holds a block also holds that one.
+    A full block is identified by its tokens and by the block before it. A sequence that holds a block also holds the
+    one before it.
     """
 
     def __init__(self, count: int) -> None:
@@ -55,7 +56,7 @@ class BlockPool:
         return found[1:]
 
     def publish(self, blocks: list[int], tokens: np.ndarray, start: int) -> None:
-        """Offer those of a sequence's `blocks` that its `tokens` from `start` on have filled."""
+        """Let other sequences share the `blocks` that this sequence's `tokens` from `start` on have filled."""
         first = start // BLOCK_SIZE
         for index, content in enumerate(_full_blocks(tokens, first), first):
             key = blocks[index - 1] if index else _NO_BLOCK, content

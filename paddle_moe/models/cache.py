@@ -11,7 +11,7 @@ from paddle_moe.models.blocks import BLOCK_SIZE
 from paddle_moe.models.config import DecoderConfig
 from paddle_moe.reference.latent import ROW_DIM
 
-# Of the free memory, what stays free for the allocator's waste and for others.
+# The share of the free memory that is left for the allocator's fragmentation and for other programs.
 _SPARE_SHARE = 0.05
 # Devices without kernels cannot say what is free, so they go by this share of the host's memory.
 _HOST_SHARE = 0.25
@@ -35,7 +35,7 @@ def allocate(config: DecoderConfig, num_blocks: int, num_kv_heads: int) -> Cache
 
 
 def release_unused_memory(anchor: paddle.Tensor) -> None:
-    """Give CUDA what Paddle's allocator has kept."""
+    """Return to CUDA the unused memory that Paddle's allocator has cached."""
     if not extension.capability(anchor):
         return
     places.synchronize(place := anchor.place)

@@ -12,7 +12,7 @@ from paddle_moe.reference.latent import HEAD_DIM, ROPE_DIM
 
 # Ids pass through float32 in the references.
 MAX_VOCAB = 1 << 24
-# Of latent attention's two inner norms, whatever `rms_norm_eps` says.
+# The epsilon of latent attention's two inner norms, which do not follow `rms_norm_eps`.
 LATENT_NORM_EPS = 1e-6
 _SWITCHES = ("attention_bias", "rope_interleave", "tie_word_embeddings", "use_qk_norm", "use_sliding_window")
 _FACTORS = ("rms_norm_eps", "embedding_multiplier", "residual_multiplier", "logits_scaling")
@@ -134,7 +134,7 @@ def _latent_heads(settings: Settings) -> tuple[int, int]:
     check_choice("num_key_value_heads", settings["num_key_value_heads"], (None, settings["num_attention_heads"]))
     if settings["q_lora_rank"] is not None:
         check_int("q_lora_rank", settings["q_lora_rank"], WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
-    else:  # Its one product could not hold a bias for the latent row alone.
+    else:  # The fused input projection cannot have a bias for the latent part alone.
         check_choice("attention_bias", settings["attention_bias"], (False, None))
     return 1, HEAD_DIM
 
@@ -172,7 +172,7 @@ def _completed(given: Settings, family: DecoderFamily) -> Settings:
 
 
 def _rope_parameters(settings: Settings, family: DecoderFamily) -> Settings:
-    """Before version 5, `transformers` kept some of them beside the others, and those under another key."""
+    """RoPE's parameters. Before version 5, `transformers` kept some at the top level and the rest in rope_scaling."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := settings.get(key) or family.rope, dict):
         raise ValueError(f"{key} must be an object, not {given!r}")

@@ -113,7 +113,7 @@ class DecoderLayer(paddle.nn.Layer):
         return partial if self._split.group is None else collectives.all_reduce(partial, self._split.group)
 
     def _across_experts(self, h: Tensor) -> Tensor:
-        """Each rank routes an equal run of the tokens. The last runs may overlap, so that none needs padding."""
+        """Each rank routes an equal range of the tokens. The last ranges may overlap, so that none needs padding."""
         group = self._split.group
         assert group is not None
         count = len(h)

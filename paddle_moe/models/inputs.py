@@ -11,12 +11,12 @@ from paddle_moe.models.scheduler import Row
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, paddle.Tensor]
 
-_ALIGNMENT = 4  # words; the kernels would copy a tensor that does not start on 16 bytes
+_ALIGNMENT = 4  # in words; the kernels would copy a tensor that is not aligned to 16 bytes
 _FLOAT_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class Shape(NamedTuple):
-    """With the padding."""
+    """A step's sizes, including the padding."""
 
     rows: int
     tokens: int
@@ -43,7 +43,7 @@ class StepInputs:
         size = self._start + sum(map(_words, self.arrays([], largest).values()))
         self._buffer = paddle.zeros([size], "int32")
         self.last_ids = self._buffer[: largest.rows]
-        # Made of the whole, since a view of a slice as a type of another width starts at the wrong byte.
+        # View the whole buffer, since Paddle misplaces a view of a slice as a dtype of another size.
         self._as_type = {name: self._buffer.view(name) for name in ("float32", "int64")} | {"int32": self._buffer}
 
     def arrays(self, rows: list[Row], shape: Shape) -> Arrays:

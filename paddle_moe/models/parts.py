@@ -32,7 +32,7 @@ class Product(NamedTuple):
 
     pieces: list[Piece]
     has_bias: bool = False  # in the checkpoint
-    keeps_bias: bool = True  # A sum over ranks must hold it once.
+    keeps_bias: bool = True  # Only one rank adds it, since the ranks' results are summed.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -112,7 +112,7 @@ class Parts:
         return {"qkv_proj": Product(self._side_by_side(prefix, qkv, joined), config.qkv_bias)}
 
     def _latent_inputs(self, prefix: str) -> dict[str, Product]:
-        """Every rank makes the whole latent row, and all of the queries' narrow form."""
+        """Every rank computes the whole latent row, and the queries' whole low-rank projection."""
         config, rank = self._config, self._config.query_rank
         row = {"kv_a_proj_with_mqa": (ROW_DIM, range(ROW_DIM))}
         if not rank:

@@ -65,7 +65,7 @@ def _growth(factor: float, weight: float) -> float:
 
 
 def _yarn(frequencies: np.ndarray, given: dict[str, Any], max_length: int) -> Rope:
-    """Pairs that turned often within the trained length keep their speed, and those that did not are slowed."""
+    """YaRN: pairs that completed many turns within the trained length keep their frequency, and the rest slow down."""
     pairs, trained = len(frequencies), given.get("original_max_position_embeddings", max_length)
     factor = given.get("factor", max_length / trained)
     first, last = (

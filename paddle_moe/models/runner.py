@@ -19,7 +19,7 @@ from paddle_moe.models.transfers import BlockingTransfers, Download, PinnedTrans
 from paddle_moe.reference.logits import advance_step
 from paddle_moe.reference.nvfp4 import gather_rows
 
-# A cache that small jobs never outgrow, since growing it costs the graphs.
+# The least size of the cache, so that small jobs never grow it, which would discard the graphs.
 _LEAST_BLOCKS = blocks_for(16384)
 _LEAST_GROWTH = 1.25
 
@@ -75,7 +75,7 @@ class Runner:
         return len(self._caches[0][0]) if self._caches else 0
 
     def reserve(self, least: int, wanted: int) -> int:
-        """Have a cache of `wanted` blocks, or as many as fit, and say how many. If `least` do not, change nothing."""
+        """Grow the cache to `wanted` blocks, or as many as fit, and return its size. If `least` do not fit, keep it."""
         if self._limits.cache_tokens is not None:
             size = blocks_for(self._limits.cache_tokens)
         elif wanted <= self.num_blocks:
@@ -127,7 +127,7 @@ class Runner:
         return [self._transfers.download(output) for output in outputs]
 
     def capture(self, shape: Shape, extras: Extras) -> None:
-        """Have the graph of a decoding step."""
+        """Capture the graph of a decoding step, unless it exists."""
         if self._graphs is None:
             return
         if not self._knows_addresses:  # Some loaders point a layer at new memory, which its graphs cannot follow.
@@ -140,7 +140,7 @@ class Runner:
             self._graphs.capture((shape, extras), functools.partial(self._step, shape, views, 1, extras, True))
 
     def logits(self, ids: np.ndarray) -> paddle.Tensor:
-        """Of every token of one sequence, which has the cache to itself."""
+        """The logits of every token of one sequence, which has the cache to itself."""
         if len(ids) <= (step := self._limits.step_tokens):
             return self._feed(ids, 0)
         logits = paddle.empty([len(ids), self._config.vocab_size], "float32")

@@ -47,11 +47,11 @@ class Step(NamedTuple):
     rows: list[Row]
     admitted: list[Sequence]
     only_decodes: bool
-    continues: bool  # whether it is the step before, with the same rows and blocks, one token on
+    continues: bool  # whether it repeats the previous step's rows and blocks, one token later
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest sequence gives way, and is computed again later."""
+    """First come, first served. When the cache is full, the newest sequence is preempted and recomputed later."""
 
     def __init__(self, sequences: Iterable[Sequence], num_blocks: int, max_batch: int, step_tokens: int) -> None:
         self._waiting, self._pool, self._step_tokens = deque(sequences), BlockPool(num_blocks), step_tokens
@@ -65,7 +65,8 @@ class Scheduler:
             self._retire(sequence)
         self._grow()
         rows, admitted, budget = [], [], self._step_tokens
-        for sequence in self._running:  # Only the last can still be within its context, so each gets a token.
+        # Only the last sequence can still be in prefill, so the budget has a token for each.
+        for sequence in self._running:
             rows.append(self._feed(sequence, budget))
             budget -= sequence.cached - rows[-1].cached
         while budget and (newcomer := self._admit()):
@@ -81,7 +82,7 @@ class Scheduler:
         """Plan no more for a sequence. Its blocks are free at once, since the device runs the steps in order."""
         if sequence.slot is not None:
             self._retire(sequence)
-        elif sequence.draws < sequence.max_draws:  # It gave way while its last token was on the way.
+        elif sequence.draws < sequence.max_draws:  # It was preempted while its last token was still being computed.
             self._waiting.remove(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
@@ -109,7 +110,7 @@ class Scheduler:
         context = np.append(sequence.prompt, np.array(sequence.generated, np.int32))
         shared = self._pool.find(context[:-1])  # The last token must be fed, for its logits.
         needed = blocks_for(len(context)) - len(shared)
-        # Without room for the others to grow, it would soon have to give way again.
+        # Without room for the others to grow, it would soon be preempted again.
         growing = sum(len(each.blocks) < each.most_blocks for each in self._running)
         if needed + growing > self._pool.num_free:
             return None

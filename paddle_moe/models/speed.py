@@ -56,7 +56,7 @@ def decode_step(model: CausalLM, batch: int, context: int = 1024) -> tuple[float
     length = context - (FEW_TOKENS + MANY_TOKENS) // 2
     prompts, steps, spent = random_prompts(model, [length] * batch), [], 0.0
     warm_up(model, batch, length, length + MANY_TOKENS)
-    with model._running() as runner:  # Sequences that took turns would be timed as one slow batch.
+    with model._running() as runner:  # If the sequences did not all fit at once, they would be timed as one slow batch.
         if (fitting := runner.num_blocks // blocks_for(length + MANY_TOKENS - 1)) < batch:
             raise MemoryError(f"The KV cache has room for a batch of {fitting} at a context of {context}, not {batch}")
     # The first prompts of a size grow the allocator's pool, which must count in neither time.

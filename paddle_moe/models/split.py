@@ -53,14 +53,14 @@ class Split:
 
     @property
     def is_first(self) -> bool:
-        """Whether this rank adds what a sum over ranks must hold once: the residual, and a bias."""
+        """Whether this rank adds the terms that the all-reduce must count only once: the residual and the bias."""
         return self.group is None or self.group.rank == 0
 
     def gather_rows(self, rows: paddle.Tensor) -> paddle.Tensor:
         """Every rank's `rows`, end to end."""
         assert self.group is not None
         is_gloo = collectives._is_gloo(self.group)
-        sent = rows.astype("float32") if is_gloo else rows  # It has no bf16.
+        sent = rows.astype("float32") if is_gloo else rows  # gloo has no bf16.
         gathered = paddle.empty([self.group.nranks * len(rows), *rows.shape[1:]], sent.dtype)
         dist.stream.all_gather(gathered, sent, self.group, use_calc_stream=not is_gloo)
         return gathered.astype(rows.dtype)

@@ -18,7 +18,7 @@ from paddle_moe.models.parts import Layout, Parts, Piece, Product, starts_blocks
 from paddle_moe.models.split import Split
 from paddle_moe.parallel.shard import Shard
 
-# They change nothing here: RoPE follows from the config, and the cache is bf16.
+# These tensors are not needed: RoPE is computed from the config, and the cache is bf16.
 _UNUSED = (".inv_freq", ".k_scale", ".v_scale", ".q_scale", ".kv_scale")
 
 

@@ -11,7 +11,7 @@ from paddle_moe.checks import dtype_name
 
 Download = Callable[[], np.ndarray]  # Waits for the copy, and for nothing that was launched after it.
 
-# The host waits only when it comes round to a buffer whose copy has not yet run.
+# The host waits only when it has to reuse a buffer whose copy has not yet run.
 _UPLOADS = 16
 _DOWNLOADS = 4  # ids and log-probabilities, of the two steps that are under way
 

@@ -35,10 +35,11 @@ class Updater:
                 else:
                     write_moe(layer, given)
         finally:
-            places.synchronize(places.default_place())  # Kernels read their weights before they wait for others.
+            # Kernels read their weights without waiting for earlier kernels.
+            places.synchronize(places.default_place())
 
     def forget_pieces(self) -> None:
-        """The update is over, so the pieces that wait for their neighbours will not get them."""
+        """End the update: drop the saved parts of joined matrices whose other parts never came."""
         self._pieces = {}
 
     def _write_linear(self, layer: Linear, path: str, given: Given) -> None:
@@ -67,7 +68,7 @@ class Updater:
     def _with_neighbours(
         self, layer: Linear, path: str, state: dict[str, paddle.Tensor], starts: list[int], matrices: dict[int, Any]
     ) -> paddle.Tensor:
-        """A whole matrix whose pieces share scales. Those that came before are kept until all have."""
+        """The whole of a matrix whose parts share scales. Parts from earlier calls are kept until all have come."""
         for name, matrix in matrices.values():
             check_finite(name, matrix)
         pieces = self._pieces.pop(path, {}) | {

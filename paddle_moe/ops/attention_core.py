@@ -18,7 +18,7 @@ BACKENDS = ("auto", "sm90", "portable", "reference")
 LAYOUTS = ("NHD", "HND")  # the axes within a block: N tokens, H heads, D values
 ROPE_STYLES = ("interleaved", "neox", None)
 HEAD_DIMS = (64, 128, 256)
-# What attends but writes no cache also takes latent attention's expanded heads, whose values are narrower.
+# Calls that write no cache also take latent attention's expanded heads, whose values are narrower than their keys.
 VALUE_DIMS = {64: 64, 128: 128, latent.HEAD_DIM: latent.PLAIN_DIM, 256: 256}
 LONGEST = reference.LONGEST
 

@@ -1,4 +1,4 @@
-"""Sorting tokens' rows into one segment an expert, and summing the experts' results back."""
+"""Sorts tokens' rows into one segment per expert, and sums the experts' results for each token."""
 
 import math
 

@@ -8,7 +8,8 @@ from paddle import Tensor
 from paddle_moe.reference import attention
 from paddle_moe.reference.decoder import normalize
 
-LATENT_DIM, ROPE_DIM, PLAIN_DIM = 512, 64, 128  # PLAIN_DIM is a value, and the part of a key that does not rotate.
+# PLAIN_DIM is the size of a value, and of the part of a key that gets no RoPE.
+LATENT_DIM, ROPE_DIM, PLAIN_DIM = 512, 64, 128
 ROW_DIM, HEAD_DIM = LATENT_DIM + ROPE_DIM, PLAIN_DIM + ROPE_DIM
 
 
@@ -72,7 +73,7 @@ def latent_attention(
 
 
 def _by_heads(x: Tensor, matrices: Tensor, singly: bool) -> Tensor:
-    """[tokens, heads, in] times [heads, in, out]. Taken `singly`, a token's bits do not follow their number."""
+    """[tokens, heads, in] times [heads, in, out]. With `singly`, a token's bits do not depend on the batch."""
     if singly:
         matrices = matrices.contiguous()
         return paddle.concat([_by_heads(x[at : at + 1].contiguous().clone(), matrices, False) for at in range(len(x))])
