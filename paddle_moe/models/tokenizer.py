@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,10 @@ from paddle_moe.checkpoints.files import _read_json
 from paddle_moe.checkpoints.hub import quiet_requests
 
 _FILE = "tokenizer.json"
+
+
+def _is_not_about_missing_pytorch(record: logging.LogRecord) -> bool:
+    return "Models won't be available" not in record.getMessage()
 
 
 class Tokenizer:
@@ -125,6 +130,8 @@ class Tokenizer:
     @functools.cached_property
     def _loaded(self) -> Any:
         self.require()
+        # Importing `transformers` without PyTorch warns that models are unavailable, which is not true of ours.
+        logging.getLogger("transformers").addFilter(_is_not_about_missing_pytorch)
         # AutoTokenizer would import PyTorch, and this class never runs a checkpoint's code.
         from transformers import PreTrainedTokenizerFast
 

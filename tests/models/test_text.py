@@ -219,6 +219,17 @@ def test_text_imports_no_pytorch_and_runs_no_code_of_the_checkpoint(folder, tmp_
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
+def test_a_missing_pytorch_gives_no_warning(folder):
+    code = f"""if True:
+        import sys
+        sys.modules["torch"] = None
+        from paddle_moe.models.tokenizer import Tokenizer
+        assert Tokenizer({str(folder)!r}).encode("Hi")
+    """
+    done = subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT, capture_output=True, text=True)
+    assert "PyTorch" not in done.stderr
+
+
 @pytest.mark.download
 def test_granite_answers_a_question():
     question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
