@@ -70,6 +70,9 @@ def their_model(name, seed=0):
         mean, deviation = (1, 0.2) if "norm" in key else (0, 0.3 if key.endswith("proj.bias") else 0.06)
         mean, deviation = (2, 1) if key.endswith("sinks") else (mean, deviation)
         value.copy_(value.normal_(mean, deviation).bfloat16())
+    if model_type == "gpt_oss":  # Older versions of `transformers` take 7 whatever the config says.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
     return model
 
 
