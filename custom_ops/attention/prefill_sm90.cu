@@ -72,6 +72,8 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
   using Sizes = Geometry<kDim>;
   constexpr int kRowChunks = Sizes::kValuePanels * 8, kPassRows = 32 / kRowChunks, kPasses = 8;
   const int chunk = LaneIndex() % kRowChunks, own_row = LaneIndex() / kRowChunks;
+  constexpr int kBatches = Sizes::kStepKeys / (kPasses * kPassRows);
+  int batch = fixer;  // The turns run on from stage to stage, since the fixers do not divide a stage's batches evenly.
   for (RingCursor ring;; ring.Advance(Sizes::kStages)) {
     shared.ring.landed[ring.stage].wait(ring.phase);
     const Chore chore = shared.ring.chores[ring.stage];
@@ -82,7 +84,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
     if (chore.widen) {
       // A thread's rows are eight apart, so they share one swizzle.
 #pragma unroll 1
-      for (int batch = fixer; batch < Sizes::kStepKeys / (kPasses * kPassRows); batch += kFixerWarps) {
+      for (; batch < kBatches; batch += kFixerWarps) {
         const int first = batch * kPassRows / 8 * 8 * kPasses + batch * kPassRows % 8 + own_row;
         const char* source =
             panel(Sizes::kValuePanels / 2 + chunk / 16) + SwizzledOffset(first, chunk / 2) + chunk % 2 * 8;
@@ -98,6 +100,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
                                              WidenFp8<T, 0, 1>(codes[i].y), WidenFp8<T, 2, 3>(codes[i].y)};
         }
       }
+      batch -= kBatches;
     } else {
 #pragma unroll 1
       for (int row = chore.live_rows + fixer * kPassRows + own_row; row < chore.used_rows;
@@ -131,7 +134,7 @@ class Consumer {
       if (live_rows == 0) break;
       key_ = Uniform(slot.tile.first_key);
       const int last_key = Uniform(slot.tile.last_key);
-      if (live_rows <= warp_ / 4 * 64) {
+      if (live_rows <= warp_ / 4 * 64 && !Uniform<int>(slot.tile.keeps_pace)) {
         PassStages((kDim / 16 > kStageSlices) + 2 * ((last_key - key_) / kStepKeys + 1));
         continue;
       }

@@ -122,6 +122,8 @@ struct RowTile {
   int partial_row;          // where the sums go, or -1 if they are the result
   uint8_t shape;
   bool owns_keys;  // No other tile reads them.
+  // L2 holds little of its keys. A short tile that ran ahead of the others would make them read memory again.
+  bool keeps_pace;
 
   __device__ int QueryOf(int row) const { return first_query + heads.Quotient(row); }
   __device__ int HeadOf(int row) const { return first_head + heads.Remainder(row); }
@@ -145,6 +147,9 @@ __device__ __forceinline__ RowTile TileOf(const Params& params, const Schedule& 
   tile.carried_row = tile.partial_row = -1;
   tile.shape = plan.shape;
   tile.owns_keys = plan.runs == 1 && shape.heads.value * params.num_kv_heads == params.num_heads;
+  constexpr int64_t kUncachedBytes = 128 << 20;
+  const int key_bytes = params.num_kv_heads * params.head_dim * 4;
+  tile.keeps_pace = plan.runs > 1 && int64_t{tile.last_key - tile.first_key} * key_bytes > kUncachedBytes;
   return tile;
 }
 

@@ -9,8 +9,8 @@ namespace paddle_moe::attention {
 namespace {
 
 constexpr int kThreads = 256, kResidentBlocks = 4;
-// Of (query, head) rows for each KV head. With fewer, the copy takes longer than the widening in the tiles would.
-constexpr int kLeastRows = 1536;
+// Of (query, head) rows that see a key, on average. With fewer, the copy takes longer than widening in the tiles would.
+constexpr int kLeastRows = 768;
 // The room for keys that were cached before the call.
 constexpr int64_t kEarlierBytes = 128 << 20;
 
@@ -47,7 +47,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     WidenKernel(const __grid_constant__ Params params, const __grid_constant__ WidenedCache copy) {
   const int room = copy.num_rows / kSlabKeys;
   const auto slabs_of = [&](const Sequence& sequence) {
-    if (!GainsFromCopy(params, sequence.num_queries)) return 0;
+    // Under a causal mask, a new key is seen by half of the queries.
+    const int queries = sequence.num_queries;
+    const bool is_mostly_new = params.window_right == 0 && sequence.num_keys - queries < queries;
+    if (!GainsFromCopy(params, is_mostly_new ? queries / 2 : queries)) return 0;
     return Clamp(CeilDiv(sequence.num_keys - FirstKey(params, sequence), kSlabKeys), 0, room + 1);
   };
   const int warp = blockIdx.x * (kThreads / 32) + WarpIndex(), num_warps = gridDim.x * (kThreads / 32);

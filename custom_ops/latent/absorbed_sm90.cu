@@ -237,7 +237,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void LaunchHopperLatent(const Params& params, Scratch& scratch, cudaStream_t stream) {
-  RunTiles(params, TilingOf<Geometry>(params, 5), scratch, stream, [&](const Schedule& schedule) {
+  Tiling tiling = TilingOf<Geometry>(params, 5);
+  // With few steps for each SM, partial sums take longer to store than to make, and half tiles store half as many.
+  constexpr int kHalfTileRows = Geometry::kTileRows / 2, kFewSteps = 4;
+  const int64_t half_tiles = CeilDiv(int64_t{params.num_tokens} * params.num_heads, kHalfTileRows);
+  const int steps = CeilDiv(params.cache.capacity(), Geometry::kStepKeys), blocks = tiling.resident_blocks;
+  if (half_tiles <= blocks && half_tiles * steps <= kFewSteps * blocks)
+    tiling.tile_rows = kHalfTileRows, tiling.partial_steps /= 2;
+  RunTiles(params, tiling, scratch, stream, [&](const Schedule& schedule) {
     const LaunchShape shape{dim3(schedule.num_blocks), kThreads, sizeof(Shared)};
     const TensorMaps maps = MakeTensorMaps(params, schedule);
     params.type == FloatType::kBf16 ? Launch<HopperLatentKernel<Bf16>>(shape, stream, params, schedule, maps)

@@ -284,12 +284,25 @@ def test_long_prompts_on_an_fp8_cache_beside_short_ones(rng, gpu, dtype, head_di
 
 @pytest.mark.gpu
 def test_more_fp8_keys_than_are_widened_at_once(rng, gpu):
-    """The copy has room for 28 of these sequences and a part of the next. Half of the queries are too few for it."""
+    """The copy has room for 28 of these sequences and a part of the next. A third of the queries are too few for it."""
     batch = PagedBatch(rng, [(200, 2500)], (16, 2), 256, BF16, True, gpu)
     options = {"causal": True, "batch_invariant": True}
-    halves = batch.attend([(0, 0, 100), (0, 100, 200)], **options)[0]
+    thirds = batch.attend([(0, 0, 70), (0, 70, 140), (0, 140, 200)], **options)[0]
     copies = array(batch.attend([(0, 0, 200)] * 30, **options)[0])
-    assert (copies.reshape(30, 200, 16, 256) == array(halves)).all()
+    assert (copies.reshape(30, 200, 16, 256) == array(thirds)).all()
+
+
+@pytest.mark.gpu
+def test_a_short_tile_on_more_keys_than_l2_holds(rng, gpu):
+    """Its idle warps work on, and must store nothing. One block stands for the whole cache."""
+    q, k, v = (tensor(normal(rng, (count, 8, 128), BF16), BF16, gpu) for count in (130, 64, 64))
+
+    def attend(counts):
+        starts = [tensor(offsets(each), "int32", gpu) for each in (counts, [64 * 600] * len(counts))]
+        options = {"block_table": tensor(np.zeros((len(counts), 600)), "int32", gpu), "batch_invariant": True}
+        return array(ops.flash_attn_varlen_func(q, k.unsqueeze(0), v.unsqueeze(0), *starts, 130, 0, **options))
+
+    np.testing.assert_array_equal(attend([129, 1]), attend([65, 65]))
 
 
 def test_chunks_keep_their_bits_on_the_reference_too(rng):
