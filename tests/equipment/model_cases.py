@@ -49,7 +49,10 @@ MODELS = {
     # Every token takes every expert, so no rounding can change a route, and results can be compared token by token.
     "smooth": ("qwen3_moe", {"num_experts": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),
     # Likewise.
-    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 40}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 40, "swiglu_limit": 1.0},
+    ),
 }
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}{{ suffix }}"
