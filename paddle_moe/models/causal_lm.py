@@ -34,7 +34,7 @@ from paddle_moe.models.split import Split
 from paddle_moe.models.stored_weights import StoredWeights, end_ids_of
 from paddle_moe.models.tokenizer import Tokenizer
 from paddle_moe.models.updates import Updater
-from paddle_moe.parallel.collectives import collective
+from paddle_moe.parallel.collectives import check_sums_are_invariant, collective
 
 Source = str | os.PathLike[str]
 
@@ -75,8 +75,7 @@ class CausalLM(paddle.nn.Layer):
         check_choice("weight_format", weight_format, (None, *FORMATS))
         check_choice("dense_format", dense_format, (None, *LINEAR_FORMATS))
         check_choice("cuda_graphs", cuda_graphs, (None, True, False))
-        if batch_invariant:
-            raise ValueError("batch_invariant must be False: the kernels' last bits still depend on the batch")
+        check_choice("batch_invariant", batch_invariant, (False, True))
         files = CheckpointFiles(source)
         with blaming_settings(files):
             self.config = config = decoder_config_of(files.settings)
@@ -87,8 +86,10 @@ class CausalLM(paddle.nn.Layer):
         if cache_tokens is not None:
             check_int("cache_tokens", cache_tokens, 1)
         self._split = Split.of(config, group, parallel)
+        if batch_invariant:
+            check_sums_are_invariant(self._split.group)
         graphs = parallel is None if cuda_graphs is None else cuda_graphs
-        self._limits = Limits(self.max_length, max_batch, step_tokens, cache_tokens, graphs)
+        self._limits = Limits(self.max_length, max_batch, step_tokens, cache_tokens, graphs, bool(batch_invariant))
         self.tokenizer = Tokenizer(files.source if tokenizer is None else os.path.expanduser(tokenizer))
         if tokenizer is not None:
             self.tokenizer.require()
@@ -96,6 +97,8 @@ class CausalLM(paddle.nn.Layer):
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             weights = _weights(files, config, self._split, weight_format, dense_format)
             self.decoder = assemble(weights, config, self._split, on_progress)
+        if batch_invariant:
+            self.decoder.make_batch_invariant()
         self._updater = Updater(files.settings, config, weights.parts)
         self._turn = _Turn()
         self.eval()
@@ -119,6 +122,7 @@ class CausalLM(paddle.nn.Layer):
             weight_format: Of the experts. By default they stay as they are stored.
             dense_format: The same for attention's projections, dense MLPs and the head.
             max_length: Of a prompt and its answer together. By default it is the config's.
+            batch_invariant: Whether a request gets the same tokens and log-probabilities alone and in any batch.
             parallel: "tensor" or "expert", for how the ranks of `group` divide the experts.
             **options: `tokenizer` (another source for it), `max_batch` (sequences that run at once), `step_tokens`
                 (tokens in a step), `cache_tokens` (a fixed size for the KV cache), `cuda_graphs` (by default on, unless

@@ -133,6 +133,13 @@ class Decoder(paddle.nn.Layer):
         self.embedding, self.layers, self.norm, self.head = embedding, paddle.nn.LayerList(layers), norm, head
         self._logits_scale = config.logits_scale
 
+    def make_batch_invariant(self) -> None:
+        for layer in self.sublayers():
+            if isinstance(layer, Linear | FusedMoE):
+                layer._make_batch_invariant()
+            elif isinstance(layer, PagedAttention | LatentAttention):
+                layer.batch_invariant = True
+
     def forward(self, ids: Tensor, caches: Caches, batch: Batch, kept_rows: Tensor | None = None) -> Tensor:
         """The float32 logits of the tokens `ids`, or of those in `kept_rows`."""
         h = self.embedding(ids)

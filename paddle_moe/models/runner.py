@@ -30,6 +30,7 @@ class Limits(NamedTuple):
     step_tokens: int
     cache_tokens: int | None
     cuda_graphs: bool
+    batch_invariant: bool
 
 
 class Extras(NamedTuple):
@@ -164,7 +165,13 @@ class Runner:
             penalties = (given[f"{name}_penalty"] for name in ("repetition", "presence", "frequency"))
             penalized = ops.apply_penalties(logits, counts, *penalties, slots=given["slots"])
         limits = (given[name] for name in ("temperature", "top_k", "top_p", "min_p"))
-        drawn = ops.sample_from_logits(penalized, *limits, seeds=given["seeds"], offsets=given["draws"])
+        drawn = ops.sample_from_logits(
+            penalized,
+            *limits,
+            seeds=given["seeds"],
+            offsets=given["draws"],
+            batch_invariant=self._limits.batch_invariant,
+        )
         state = given["slots"], self._inputs.last_ids, given["cached"], given["draws"], counts
         dispatch.run("advance_step", advance_step, drawn, *state)
         return [drawn, ops.token_logprobs(logits, drawn)] if extras.logprobs else [drawn]

@@ -23,7 +23,7 @@ from paddle_moe.models import speed
 BATCHES, PREFILLS = (1, 8, 32, 128), (2048, 8192)
 REQUESTS, LOADED_LAYERS = 1000, 4
 
-_held: dict[tuple[str, str], CausalLM] = {}
+_held: dict[tuple[str, str, bool], CausalLM] = {}
 
 
 def drop_model() -> None:
@@ -33,15 +33,17 @@ def drop_model() -> None:
     torch.cuda.empty_cache()
 
 
-def model_of(name: str, weight_format: str = "fp8") -> CausalLM:
+def model_of(name: str, weight_format: str = "fp8", invariant: bool = False) -> CausalLM:
     """It is kept for the next case. Projections are in FP8 unless the experts are in bf16, and the head in bf16."""
-    if (name, weight_format) not in _held:
+    if (name, weight_format, invariant) not in _held:
         drop_model()
         with tempfile.TemporaryDirectory() as folder:
             quantization = {} if weight_format == "bf16" else {"quantization_config": {"quant_method": "fp8"}}
             Path(folder, "config.json").write_text(json.dumps(MODELS[name] | quantization))
-            _held[name, weight_format] = CausalLM.from_config(folder, weight_format)
-    return _held[name, weight_format]
+            _held[name, weight_format, invariant] = CausalLM.from_config(
+                folder, weight_format, batch_invariant=invariant
+            )
+    return _held[name, weight_format, invariant]
 
 
 def check(model: CausalLM, completion: Completion) -> None:
@@ -51,16 +53,16 @@ def check(model: CausalLM, completion: Completion) -> None:
     assert logprobs.mean() > 1.5 - math.log(model.config.vocab_size), logprobs
 
 
-def decode(name: str, weight_format: str, batch: int, context: int = 1024) -> Row:
-    model = model_of(name, weight_format)
+def decode(name: str, weight_format: str, batch: int, context: int = 1024, invariant: bool = False) -> Row:
+    model = model_of(name, weight_format, invariant)
     seconds, completions = speed.decode_step(model, batch, context)
     if context <= 1024:  # A longer one's logits would take gigabytes.
         check(model, completions[-1])
     return {"us": round(seconds * 1e6, 1), "experts_touched": round(speed.touched_experts(model, completions), 1)}
 
 
-def prefill(name: str, weight_format: str, length: int) -> Row:
-    return {"us": round(speed.prefill(model_of(name, weight_format), length) * 1e6)}
+def prefill(name: str, weight_format: str, length: int, invariant: bool = False) -> Row:
+    return {"us": round(speed.prefill(model_of(name, weight_format, invariant), length) * 1e6)}
 
 
 def mixed(name: str) -> Row:
@@ -141,10 +143,13 @@ def load(weight_format: str) -> Row:
 
 def cases() -> Iterator[Case]:
     def steps(prefix: str, name: str, weight_format: str, batches: tuple[int, ...] = BATCHES) -> Iterator[Case]:
+        step, prompt = (
+            functools.partial(each, name, weight_format, invariant="invariant" in prefix) for each in (decode, prefill)
+        )
         for batch in batches:
-            yield Case(f"{prefix}/{name}/decode/{batch}", functools.partial(decode, name, weight_format, batch))
+            yield Case(f"{prefix}/{name}/decode/{batch}", functools.partial(step, batch))
         for length in PREFILLS:
-            yield Case(f"{prefix}/{name}/prefill/{length}", functools.partial(prefill, name, weight_format, length))
+            yield Case(f"{prefix}/{name}/prefill/{length}", functools.partial(prompt, length))
 
     for name in sorted(MODELS):  # Qwen3 comes last, and serves the cases after these too.
         yield from steps("model", name, "fp8")
@@ -154,4 +159,6 @@ def cases() -> Iterator[Case]:
         yield Case(f"model-update/{QWEN}/{layout}", functools.partial(update, layout == "stacked"))
     for weight_format in "nvfp4", "bf16":
         yield from steps(f"model-{weight_format}", QWEN, weight_format, (1, 32))
+    yield from steps("model-invariant", QWEN, "fp8")
+    yield from steps("model-bf16-invariant", QWEN, "bf16", (1, 32))
     yield Case(f"model-load/{QWEN}/fp8", functools.partial(load, "fp8"))
