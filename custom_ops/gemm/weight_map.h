@@ -14,6 +14,8 @@ struct Fp8Weights {
   const float* scales;
   int groups, rows, depth;
   const float* row_scales;  // null, or [groups, halves * rows] besides
+  // Hopper's routed gate and up only: the blocks run on from gate's rows into up's, which start half way through one.
+  bool straddles;
 };
 
 // Its coordinates are (depth, row, half, group), and a box is one scale block deep.

@@ -409,6 +409,11 @@ void DispatchStream(const ExpertsShape& shape, const StreamConfig& config, const
   });
 }
 
+template <int kBlocks>
+void LaunchStraddling(const StreamLaunch& launch, cudaStream_t stream) {
+  LaunchWithAllSharedMemory<StreamKernel<StraddlingStream<kBlocks>, Bf16>>(launch.shape, stream, launch.params);
+}
+
 }  // namespace
 
 int64_t StreamSharedBytes(const ExpertsShape& shape, const ExpertsPlan& plan) {
@@ -433,7 +438,10 @@ void LaunchStreamExperts(const ExpertsParams& experts, const ExpertsPlan& plan, 
     down.params.maps[1] = WeightMap(experts.down.shared, 1, down.params.tile_rows);
   }
   DispatchStream(experts.shape, plan.stream_gate_up, [&](auto format) {
-    if (experts.pending.logits) {
+    if (experts.gate_up.routed.straddles) {  // Such calls bring their ids, and bf16 tokens.
+      const auto launch = plan.stream_gate_up.batch == 2 ? LaunchStraddling<2> : LaunchStraddling<3>;
+      launch(gate_up, stream);
+    } else if (experts.pending.logits) {
       LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16, true>>(gate_up.shape, stream, gate_up.params);
     } else if (experts.input_type == FloatType::kBf16) {
       LaunchWithAllSharedMemory<StreamKernel<decltype(format), Bf16>>(gate_up.shape, stream, gate_up.params);

@@ -104,6 +104,25 @@ struct Fp8Stream {
   }
 };
 
+// Gate and up of routed experts whose scale blocks straddle the two, so that each expert has one block less.
+template <int kBlocks>
+struct StraddlingStream : Fp8Stream<true, kBlocks, false> {
+  using Plain = Fp8Stream<true, kBlocks, false>;
+
+  template <bool kDown>
+  static __device__ __forceinline__ void Locate(const StreamParams& params, int expert, StreamGroup& group) {
+    Plain::template Locate<kDown>(params, expert, group);
+    const int blocks = params.input_blocks.value;
+    group.scales -= expert * blocks, group.scale_stride -= blocks;
+  }
+
+  static __device__ __forceinline__ auto GateUp(const StreamParams& params, const StreamGroup& group, int channel) {
+    auto weights = Plain::GateUp(params, group, channel);
+    if (channel % kScaleBlock >= kScaleBlock / 2) weights.scales[1] += params.input_blocks.value;
+    return weights;
+  }
+};
+
 template <typename Packed, int kUnits>
 struct PackedStream {
   using Batch = PackedBatch<Packed, kUnits>;

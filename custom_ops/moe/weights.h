@@ -24,6 +24,8 @@ inline void DescribeWeights(const Tensors& tensors, const OptionalTensor& activa
     }
     if (!shape.format.packed()) {
       matrices.routed = Fp8WeightsOf(routed, shape.format, 2 - down);
+      matrices.routed.straddles =
+          !down && !matrices.routed.row_scales && routed[1].dims().size() == 3 && routed[1].dims()[1] % 2;
       if (shared) matrices.shared = Fp8WeightsOf(shared, shape.format, 2 - down);
       terms.routed.scales = matrices.routed.row_scales, terms.routed.rows = matrices.routed.rows;
       terms.shared = {matrices.shared.row_scales, nullptr, matrices.shared.rows};

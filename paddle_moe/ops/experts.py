@@ -85,7 +85,7 @@ def _experts(
     check_tensor("topk_weights", weights, (paddle.float32,), [tokens, top_k], first)
     if expected_m is not None:
         check_int("expected_m", expected_m, 1)
-    if not (loaded := _for_fused_kernels(config, gate_up, down)):
+    if not (loaded := _for_fused_kernels(config, x, gate_up, down)):
         with places.as_default(ids.place):
             return _by_grouped_products(x, ids, weights, gate_up, down)
     if isinstance(x, Tensor):
@@ -101,7 +101,7 @@ def _masked_experts(x: Operand, counts: Tensor, gate_up: Operand, down: Operand,
     check_int("the capacity of x", capacity, 0, MAX_PAIRS // experts)
     check_tensor("masked_m", counts, (paddle.int32,), [experts], x[0])
     check_int("expected_m", expected_m, 1)
-    if (loaded := _for_fused_kernels(config, gate_up, down)) and loaded.backend is not Backend.PORTABLE:
+    if (loaded := _for_fused_kernels(config, x, gate_up, down)) and loaded.backend is not Backend.PORTABLE:
         return calls.masked_experts((*x, counts), loaded, min(expected_m, capacity))
 
     def product(rows: Operand, matrices: Operand) -> Tensor:
@@ -154,14 +154,17 @@ def _check_weights(gate_up: Operand, down: Operand, rows: object) -> MoEConfig:
     return _check_shapes(*gate_up, *down)
 
 
-def _for_fused_kernels(config: MoEConfig, gate_up: Operand, down: Operand) -> LoadedExperts | None:
-    """None unless the tensors lie as a `FusedMoE`'s do: with float32 scales, of which gate and up share none."""
-    if config.intermediate_size % BLOCK or _is_packed(gate_up) or _is_packed(down):
+def _for_fused_kernels(config: MoEConfig, x: Tensor | Operand, gate_up: Operand, down: Operand) -> LoadedExperts | None:
+    """None unless the scales are float32, and gate and up share none. On Hopper they may share one, half each."""
+    if _is_packed(gate_up) or _is_packed(down):
+        return None
+    backend, rest = backend_for("auto", down[0], "fp8"), config.intermediate_size % BLOCK
+    if rest and (2 * rest != BLOCK or backend is not Backend.SM90 or (not isinstance(x, Tensor) and _is_packed(x))):
         return None
     if not all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in (*gate_up, *down)):
         return None
     stacks = ({"weight": codes, "weight_scale_inv": scales} for codes, scales in (gate_up, down))
-    return LoadedExperts(config, FORMATS["fp8"], backend_for("auto", down[0], "fp8"), Experts(*stacks))
+    return LoadedExperts(config, FORMATS["fp8"], backend, Experts(*stacks))
 
 
 def _activate(projected: Tensor, counts: Tensor, ue8m0: bool) -> Operand:

@@ -14,7 +14,7 @@ EXPERTS, HIDDEN = 4, 256
 # The oracle rounds both products' inputs to FP8 too, but a bf16 rounding before that can move a code by a step.
 BOUND = 0.05
 LAYOUTS = pytest.mark.parametrize(
-    ("width", "packed"), [(128, False), (192, False), (80, False), (128, True), (192, True)]
+    ("width", "packed"), [(128, False), (64, False), (192, False), (320, False), (80, False), (128, True), (192, True)]
 )
 
 
@@ -58,7 +58,9 @@ def assert_rows_close(actual, expected):
 
 
 @LAYOUTS
-@pytest.mark.parametrize(("count", "quantized"), [(3, False), (150, False), (40, True)])
+@pytest.mark.parametrize(
+    ("count", "quantized"), [(1, False), (3, False), (40, False), (90, False), (150, False), (40, True)]
+)
 def test_any_width_and_either_kind_of_scale(device, width, packed, count, quantized):
     (tensors, matrices), (x, ids, weights) = engine_weights(device, width, packed), routed_tokens(count)
     tokens = ops.per_token_quant(to_paddle(x, device), 128, packed) if quantized else to_paddle(x, device)

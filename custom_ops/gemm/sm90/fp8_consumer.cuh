@@ -5,8 +5,7 @@
 
 namespace paddle_moe {
 
-// Its options are fixed at compile time, because every instruction in the main loop shows in the time.
-template <bool kPaired, bool kUe8m0Scales, bool kRowTerms>
+template <bool kPaired, Variant kVariant>
 class Consumer {
  public:
   __device__ Consumer(const Fp8GemmProblem& problem, const TensorMaps& maps, uint8_t* shared, Control& control,
@@ -33,6 +32,9 @@ class Consumer {
   }
 
  private:
+  static constexpr bool kUe8m0Scales = kVariant == Variant::kUe8m0Scales, kRowTerms = kVariant == Variant::kRowTerms,
+                        kStraddles = kVariant == Variant::kStraddles;
+
   // This warpgroup's part of an item.
   struct Task {
     ItemKind kind;
@@ -173,6 +175,8 @@ class Consumer {
       meanwhile(half);
       const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
       const float factors[2] = {upper * weight_scale, lower * weight_scale};
+      const float later_scale = kStraddles && half == 1 ? scales.last_quarter : weight_scale;
+      const float later_factors[2] = {upper * later_scale, lower * later_scale};
       if (half == 1) {
         // For racecheck, each lane vouches for its own reads of the scales. Under the products that costs nothing.
         ArriveFor(1 + task.alone, empty);
@@ -187,7 +191,8 @@ class Consumer {
       if (half == 1 && !kPaired) ArriveIf(lane <= task.alone, empty);
 #pragma unroll
       for (int i = 0; i < 64; ++i)
-        totals[half][i] = fmaf(partial[i], factors[i / 2 % 2], kOverwrite ? 0 : totals[half][i]);
+        totals[half][i] =
+            fmaf(partial[i], (i < 32 ? factors : later_factors)[i / 2 % 2], kOverwrite ? 0 : totals[half][i]);
     }
     if (!arrived && !last) control_.full[ring_.stage].wait(ring_.phase);
   }

@@ -7,7 +7,7 @@
 namespace paddle_moe {
 namespace {
 
-template <bool kPaired, bool kUe8m0Scales, bool kRowTerms = false>
+template <bool kPaired, Variant kVariant>
 __global__ void __launch_bounds__(kWgmmaThreads, 1)
     Fp8GemmKernel(const __grid_constant__ Fp8GemmProblem problem, const __grid_constant__ TensorMaps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -37,18 +37,25 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    Consumer<kPaired, kUe8m0Scales, kRowTerms>(problem, maps, shared, control, warp).Run();
+    Consumer<kPaired, kVariant>(problem, maps, shared, control, warp).Run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == kConsumerWarps) {
       if (threadIdx.x % 32 == 0) Schedule(problem, control);
     } else if (warp == kConsumerWarps + 1) {
-      LoadWeights<kRowTerms>(problem, maps, shared, control);
+      LoadWeights<kVariant>(problem, maps, shared, control);
     } else {
       RowLoader(problem, maps, shared, control).Run();
     }
   }
 #endif
+}
+
+template <Variant kVariant>
+void LaunchVariant(const LaunchShape& shape, cudaStream_t stream, const Fp8GemmProblem& problem,
+                   const TensorMaps& maps) {
+  problem.config.paired() ? Launch<Fp8GemmKernel<true, kVariant>>(shape, stream, problem, maps)
+                          : Launch<Fp8GemmKernel<false, kVariant>>(shape, stream, problem, maps);
 }
 
 }  // namespace
@@ -71,18 +78,15 @@ void LaunchFp8Gemm(const Fp8GemmProblem& problem, cudaStream_t stream) {
   }
   const LaunchShape shape{unsigned(CurrentDevice().num_sms & ~paired), kWgmmaThreads,
                           StagingOffset(problem.config, kConsumerWarps) + int(sizeof(Control)), 1 + paired};
-  const bool ue8m0_scales = gated.input.ue8m0_scales || linear.input.ue8m0_scales;
-  if (gated.terms.any() || linear.terms.any()) {
-    if (ue8m0_scales) throw std::runtime_error("paddle_moe: packed scales go with neither row scales nor biases");
-    paired ? Launch<Fp8GemmKernel<true, false, true>>(shape, stream, problem, maps)
-           : Launch<Fp8GemmKernel<false, false, true>>(shape, stream, problem, maps);
-  } else if (ue8m0_scales) {
-    paired ? Launch<Fp8GemmKernel<true, true>>(shape, stream, problem, maps)
-           : Launch<Fp8GemmKernel<false, true>>(shape, stream, problem, maps);
-  } else {
-    paired ? Launch<Fp8GemmKernel<true, false>>(shape, stream, problem, maps)
-           : Launch<Fp8GemmKernel<false, false>>(shape, stream, problem, maps);
-  }
+  const bool ue8m0_scales = gated.input.ue8m0_scales || linear.input.ue8m0_scales,
+             row_terms = gated.terms.any() || linear.terms.any();
+  if (ue8m0_scales + row_terms + gated.weights.straddles > 1)
+    throw std::runtime_error("paddle_moe: packed scales, row terms and straddling blocks exclude each other");
+  const auto launch = ue8m0_scales              ? LaunchVariant<Variant::kUe8m0Scales>
+                      : row_terms               ? LaunchVariant<Variant::kRowTerms>
+                      : gated.weights.straddles ? LaunchVariant<Variant::kStraddles>
+                                                : LaunchVariant<Variant::kPlain>;
+  launch(shape, stream, problem, maps);
 }
 
 }  // namespace paddle_moe

@@ -20,10 +20,11 @@ __device__ __forceinline__ void FetchTerms(const GroupTerms& own, const WorkItem
   });
 }
 
-template <bool kRowTerms>
+template <Variant kVariant>
 __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const TensorMaps& maps, uint8_t* shared,
                                             Control& control) {
   using Hint = cute::TMA::CacheHintSm90;
+  constexpr bool kRowTerms = kVariant == Variant::kRowTerms, kStraddles = kVariant == Variant::kStraddles;
   const Fp8GemmConfig& config = problem.config;
   const int lane = threadIdx.x % 32;
   RingCursor ring;
@@ -40,8 +41,10 @@ __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const
     const int half = lane % 2, row_blocks = CeilDiv(uint32_t(weights.rows), kScaleBlock);
     const int depth_blocks = CeilDiv(uint32_t(weights.depth), kScaleBlock);
     const int row_block = min(first_row / kScaleBlock + (linear ? half : 0), row_blocks - 1);
+    const int joined = kStraddles && !linear ? group + half : 0;  // blocks so far that gate and up share
     const float* const scales =
-        weights.scales + ((linear ? group : 2 * group + half) * row_blocks + row_block) * depth_blocks;
+        weights.scales + ((linear ? group : 2 * group + half) * row_blocks + row_block - joined) * depth_blocks;
+    const int to_last_quarter = kStraddles && !linear && row_block + 1 < row_blocks ? depth_blocks : 0;
 
     const CUtensorMap* const map = &maps.weights[linear][slice >= 0];
     const bool multicast = Uniform(item.multicast);
@@ -69,8 +72,10 @@ __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const
         }
       }
       if (lane < 2) {
-        CopyAsync4(SharedAddress(&control.scales[ring.stage].weights) + 4 * half,
-                   scales + min(first_block + index, depth_blocks - 1));
+        const float* const scale = scales + min(first_block + index, depth_blocks - 1);
+        CopyAsync4(SharedAddress(&control.scales[ring.stage].weights) + 4 * half, scale);
+        if (kStraddles && half)
+          CopyAsync4(SharedAddress(&control.scales[ring.stage].last_quarter), scale + to_last_quarter);
         ArriveAfterCopies(full);
       }
       __syncwarp();

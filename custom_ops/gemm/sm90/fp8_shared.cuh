@@ -17,6 +17,10 @@ static_assert(kTileColumns == 2 * kScaleBlock,
 static_assert(kWarpgroupRows == 4 * kWarpRows && kConsumerWarps == 8, "two warpgroups take a tile's 128 rows");
 static_assert(kWeightBytes % 1024 == 0, "swizzled tiles start on 1024 bytes");
 
+// What a product needs beyond plain block FP8. Each has a kernel of its own, because every instruction in the main loop
+// shows in the time.
+enum class Variant { kPlain, kUe8m0Scales, kRowTerms, kStraddles };
+
 struct TensorMaps {
   CUtensorMap weights[2][2];  // [linear][shared]
   CUtensorMap linear_input, linear_output;
@@ -44,7 +48,8 @@ struct alignas(16) WorkItem {
 
 struct alignas(16) StageScales {
   uint32_t rows[128];
-  float2 weights;  // of the tile's two halves
+  float2 weights;      // of the tile's two halves
+  float last_quarter;  // only if the blocks straddle gate and up
 };
 
 struct Control {

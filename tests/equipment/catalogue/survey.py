@@ -32,6 +32,7 @@ RARE = [
     *each_of("count_tokens_per_expert_func", tokens=9000, experts=8, top_k=8),
     *each_of("noaux_tc", tokens=9, experts=EXPERTS),
     *each_of("fp8_gemm_nt-auto", tokens=[9, 700, 1000, 2000], columns=520, hidden=400),
+    *each_of("fp8_experts-auto", tokens=[1, 20, 300], groups=2, top_k=2, width=192, packed_weight_scales=False),
     *each_of("FusedMoE.route-auto", tokens=[300, 1100], experts=EXPERTS[:3], hidden=16),
     *each_of("FusedMoE.route-auto", tokens=9, experts=EXPERTS[3:], hidden=16),
     *each_of("FusedMoE.experts-fp8-auto", tokens=2, hidden=768, intermediate=[256, 384], **ALL_OF_20),
