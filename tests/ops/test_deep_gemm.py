@@ -255,7 +255,7 @@ def test_static_graphs_infer_the_kernels_outputs(kernels):
         x, out = paddle.static.data("x", [-1, 3, 256], "float16"), paddle.static.data("out", [-1, 64], "bfloat16")
         codes, scales = paddle.static.data("codes", [64, 256], "uint8"), paddle.static.data("scales", [1, 2], "float32")
         (y,) = paddle._C_ops._run_custom_op(
-            "paddle_moe_linear", x, [codes, scales], None, None, None, [], 0, 64, 0.0, 1.0, False, 0
+            "paddle_moe_linear", x, [codes, scales], None, None, None, 0, 64, 0.0, 1.0, False, False, 0
         )
         (filled,) = paddle._C_ops._run_custom_op(
             "paddle_moe_fp8_gemm", codes, scales, codes, scales, None, None, out, 1, 0
