@@ -1,5 +1,5 @@
 // The packed layout, in which all main loops read the formats that they decode to bf16. The plain layout is a state
-// dict's. docs/formats.md describes both.
+// dict's. docs/kernels.md describes it.
 //
 // A lane multiplies a row pair: a channel's gate and up, or two neighbouring output columns. A unit is 8 row pairs by
 // 64 along the depth, in the order of the lanes' registers. The units lie [matrix][panel][step][16 tiles].

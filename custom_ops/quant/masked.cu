@@ -1,4 +1,4 @@
-// Work on live rows only: one wave of blocks deals the live tiles among itself, so the capacity costs nothing.
+// Launches one wave of blocks and divides only the valid rows between them, so unused capacity costs nothing.
 //
 // A tile is one chunk of a few rows, whose column-major scales are stored together. A block lists its next tiles in
 // shared memory, its warps take their rows as they come free, and at the end it stores the tiles' scales. A light load,

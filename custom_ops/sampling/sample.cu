@@ -1,4 +1,4 @@
-// Draws one token from each row. docs/sampling.md explains the method.
+// Draws one token from each row. docs/kernels.md explains the method.
 #include "sampling/draw.cuh"
 #include "sampling/plan.cuh"
 #include "sampling/threshold.cuh"

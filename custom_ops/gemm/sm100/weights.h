@@ -1,4 +1,4 @@
-// How weights are kept for sm100. docs/blackwell.md describes the layouts.
+// How weights are kept for sm100. docs/kernels.md describes the layouts.
 #pragma once
 
 #include "gemm/sm100/multiply.h"
