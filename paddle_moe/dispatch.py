@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.core import AmpLevel, _get_amp_attrs, set_eval_frame
 from paddle.jit.marker import force_dynamic, unified
+from paddle.jit.sot.utils.exceptions import SotExtraInfo
 
 from paddle_moe import extension, places
 
@@ -90,6 +92,27 @@ def without_backward(function: Callable[..., Any], *args: Any) -> Any:
             tracked = [arg for arg in args if isinstance(arg, Tensor) and not arg.stop_gradient]
             return _NoBackward.apply(functools.partial(function, *args), *tracked)
     return function(*args)
+
+
+def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `to_static` put `function` into the graph as it is.
+
+    Without `full_graph`, Paddle leaves open every axis that it has seen change. If `function` cannot take that, it runs
+    eagerly between graphs.
+    """
+
+    @unified
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        try:
+            return function(*args, **options)
+        except ValueError as error:
+            if not paddle.in_dynamic_mode():
+                SotExtraInfo(need_breakgraph=True).attach(error)
+            raise
+
+    vars(call)["__signature__"] = inspect.signature(function)  # `to_static` does not look through wrappers.
+    return call
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from paddle_moe import checks, dispatch
+from paddle_moe import checks, dispatch, ops
 
 
 @pytest.mark.gpu
@@ -42,3 +42,14 @@ def test_an_op_without_outputs_takes_inputs_that_need_gradients(nothing):
     x, seen = paddle.to_tensor([1.0], stop_gradient=False), []
     dispatch.without_backward(lambda given: seen.append(given) or nothing, x)
     assert seen == [x]
+
+
+@pytest.mark.parametrize("name", ["swiglu", "per_token_quant"])
+def test_to_static_takes_a_function_whose_widths_change(name):
+    def call(x):
+        return ops.swiglu(x) if name == "swiglu" else ops.per_token_quant(x, 128)[1]
+
+    traced = paddle.jit.to_static(call, full_graph=False, backend=None)
+    for blocks in 1, 2, 3:
+        x = paddle.randn([3 + blocks, 128 * blocks]).astype("bfloat16")
+        assert (traced(x).astype("float32") == call(x).astype("float32")).all()

@@ -2,9 +2,9 @@
 
 import paddle
 from paddle import Tensor
-from paddle.jit.marker import unified
 
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_positive, check_tensor
+from paddle_moe.dispatch import traced
 from paddle_moe.ops import attention_core as core
 from paddle_moe.ops.attention_latent import check_latent_cache
 from paddle_moe.reference.latent import HEAD_DIM, LATENT_DIM, PLAIN_DIM, ROPE_DIM, ROW_DIM
@@ -38,7 +38,7 @@ class LatentAttention(paddle.nn.Layer):
         self.softmax_scale = core.check_scale("softmax_scale", softmax_scale, HEAD_DIM)
         self.batch_invariant, self.backend = bool(batch_invariant), backend
 
-    @unified
+    @traced
     def forward(
         self,
         q: Tensor,

@@ -4,7 +4,6 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.backends import cpu_attention
@@ -59,7 +58,7 @@ class PagedAttention(paddle.nn.Layer):
         self.softmax_scale = core.check_scale("softmax_scale", softmax_scale, head_dim)
         self.layout, self.sliding_window, self.backend = layout, sliding_window, backend
 
-    @unified
+    @dispatch.traced
     def forward(
         self,
         qkv: Tensor,
@@ -120,7 +119,7 @@ class PagedAttention(paddle.nn.Layer):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
-@unified
+@dispatch.traced
 def _attend(backend: str, *args: Any) -> Any:
     if backend == "auto" and cpu_attention.serves(*args):
         return dispatch.without_backward(dispatch.call_reference, cpu_attention.paged_attention, *args)

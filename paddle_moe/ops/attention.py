@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 from paddle.base.framework import _global_flags
-from paddle.jit.marker import unified
 
 from paddle_moe import places
 from paddle_moe.checks import HALF_TYPES, check_choice, check_int, check_tensor
+from paddle_moe.dispatch import traced
 from paddle_moe.ops import attention_core as core
 from paddle_moe.reference.attention import TOP_LEFT
 
@@ -29,7 +29,7 @@ def _paddle_uses_flash_attention_3() -> bool:
     return chosen and not flags["FLAGS_cudnn_deterministic"]
 
 
-@unified
+@traced
 def flash_attention(
     query: Tensor,
     key: Tensor,
@@ -98,7 +98,7 @@ def _attend_packed(
     )
 
 
-@unified
+@traced
 def flash_attn_unpadded(
     query: Tensor,
     key: Tensor,
@@ -130,7 +130,7 @@ def flash_attn_unpadded(
     return out, None
 
 
-@unified
+@traced
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -192,7 +192,7 @@ def _check_rotary_pair(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> int
     return 2 * shape[1]
 
 
-@unified
+@traced
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -279,7 +279,7 @@ def flash_attn_with_kvcache(
     return (out, lse) if return_softmax_lse else out
 
 
-@unified
+@traced
 def cache_kv_with_rope(
     qkv: Tensor,
     rotary_embs: Tensor,

@@ -6,7 +6,6 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.backends import backend_for
@@ -152,7 +151,7 @@ class KvCache:  # Not a dataclass, whose methods to_static's tracer cannot find.
             raise ValueError(f"{name} must have from 1 to {LONGEST // self.block_size} columns, not {width}")
 
 
-@unified
+@dispatch.traced
 def run(name: str, backend: str, *args: Any, takes_backend: bool = True) -> Any:
     check_choice("backend", backend, BACKENDS)
     chosen = backend_for(backend, args[0])

@@ -1,9 +1,9 @@
 """Decoding on the latent cache of multi-head latent attention, under FlashMLA's names."""
 
 from paddle import Tensor
-from paddle.jit.marker import unified
 
 from paddle_moe.checks import HALF_TYPES, check_choice, check_tensor
+from paddle_moe.dispatch import traced
 from paddle_moe.ops import attention_core as core
 from paddle_moe.reference.latent import LATENT_DIM, ROW_DIM
 
@@ -22,7 +22,7 @@ def check_latent_cache(
     return shape[2]
 
 
-@unified
+@traced
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

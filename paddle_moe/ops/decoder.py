@@ -3,7 +3,6 @@
 import math
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.activation import Activation
@@ -25,7 +24,7 @@ def _check_count(name: str, shape: list[int]) -> None:
         raise ValueError(f"{name} must have at most {MAX_PAIRS} tokens, not {math.prod(shape)}")
 
 
-@unified
+@dispatch.traced
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor, scale: float = 1.0) -> paddle.Tensor:
     """Rows `ids` of `weight` [vocab, hidden] times `scale`, as [..., hidden]. An id that names no row gives zeros."""
     _check_count("ids", check_tensor("ids", ids, INDEX_TYPES))
@@ -36,7 +35,7 @@ def embedding(ids: paddle.Tensor, weight: paddle.Tensor, scale: float = 1.0) -> 
     return dispatch.run("embedding", reference.embedding, ids, weight, float(scale))
 
 
-@unified
+@dispatch.traced
 def rms_norm(
     x: paddle.Tensor, weight: paddle.Tensor, eps: float, residual: paddle.Tensor | None = None
 ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
@@ -53,7 +52,7 @@ def rms_norm(
     return y if residual is None else (y, total)
 
 
-@unified
+@dispatch.traced
 def swiglu(x: paddle.Tensor, limit: float | None = None) -> paddle.Tensor:
     """`silu(gate) * up` for `x` [..., 2 * width], whose first half is gate.
 

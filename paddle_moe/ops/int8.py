@@ -1,7 +1,6 @@
 """FastDeploy's MoE operators for bf16 activations, with int8 or bf16 weights. Gate comes before up."""
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.backends import backend_for, calls, cpu
@@ -49,7 +48,7 @@ def _choose(
     return [ids, weights]
 
 
-@unified
+@dispatch.traced
 def moe_expert_dispatch(
     input: paddle.Tensor,
     gating_output: paddle.Tensor,
@@ -114,7 +113,7 @@ def _check_layout(layout: str | None) -> str:
     return layout
 
 
-@unified
+@dispatch.traced
 @takes_cuda_signatures
 def moe_expert_ffn(
     permute_input: paddle.Tensor,
@@ -209,7 +208,7 @@ def _on_the_layers_kernels(
     return calls.experts(rows, ids, paddle.ones(ids.shape, "float32"), LoadedExperts(config, kind, backend, packed))
 
 
-@unified
+@dispatch.traced
 def moe_expert_reduce(
     ffn_out: paddle.Tensor,
     top_k_weight: paddle.Tensor,
@@ -238,7 +237,7 @@ def moe_expert_reduce(
     )
 
 
-@unified
+@dispatch.traced
 def fused_expert_moe(
     input: paddle.Tensor,
     gate_weight: paddle.Tensor,

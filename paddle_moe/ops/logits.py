@@ -1,7 +1,6 @@
 """Log-probabilities and penalties. A value for each row is a tensor [batch] or [batch, 1], or one number for all."""
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, check_tensor
@@ -9,7 +8,7 @@ from paddle_moe.ops.sampling import _check_per_row, _check_rows, _limit
 from paddle_moe.reference import logits as reference
 
 
-@unified
+@dispatch.traced
 def token_logprobs(logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
     """The float32 log-softmax [batch] of `logits` [batch, vocab] at each row's id. An id outside the row gives NaN."""
     _check_rows("logits", logits, FLOAT_TYPES)
@@ -18,7 +17,7 @@ def token_logprobs(logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
     return dispatch.run("token_logprobs", reference.token_logprobs, logits, ids)
 
 
-@unified
+@dispatch.traced
 def apply_penalties(
     logits: paddle.Tensor,
     counts: paddle.Tensor,

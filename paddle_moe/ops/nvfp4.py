@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.backends import backend_for, cpu
@@ -91,7 +90,7 @@ def _multiply(*args: Any) -> paddle.Tensor:
     return dispatch.run("fp4_group_mm", reference.fp4_group_mm, *args, number, backend=backend, cpu=cpu.fp4_group_mm)
 
 
-@unified
+@dispatch.traced
 def scaled_fp4_quant(input: paddle.Tensor, input_global_scale: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Quantise bf16 or fp16 `input` [..., K], as rows [m, K], with one float32 global scale.
 
@@ -104,7 +103,7 @@ def scaled_fp4_quant(input: paddle.Tensor, input_global_scale: paddle.Tensor) ->
     return _quantize(rows, input_global_scale, None, None, None, False)
 
 
-@unified
+@dispatch.traced
 def scaled_fp4_experts_quant(
     input_tensor: paddle.Tensor,
     input_global_scale: paddle.Tensor,
@@ -129,7 +128,7 @@ def scaled_fp4_experts_quant(
     return _quantize(input_tensor, input_global_scale, expert_offsets, blockscale_offsets, expert_map, False)
 
 
-@unified
+@dispatch.traced
 def prepare_moe_input(
     topk_ids: paddle.Tensor,
     expert_offsets: paddle.Tensor | None,
@@ -178,7 +177,7 @@ def prepare_moe_input(
     return outputs
 
 
-@unified
+@dispatch.traced
 def shuffle_rows(
     input_tensor: paddle.Tensor, dst2src_map: paddle.Tensor, output_tensor_shape: Sequence[int]
 ) -> paddle.Tensor:
@@ -191,7 +190,7 @@ def shuffle_rows(
     return dispatch.run("gather_rows", reference.gather_rows, input_tensor, dst2src_map)
 
 
-@unified
+@dispatch.traced
 def cutlass_fp4_group_mm(
     a_fp4: paddle.Tensor,
     b_fp4: paddle.Tensor,
@@ -226,7 +225,7 @@ def cutlass_fp4_group_mm(
     return _multiply(*tensors, dtype_name(out_dtype) == "float16")
 
 
-@unified
+@dispatch.traced
 def cutlass_moe_fp4(
     a: paddle.Tensor,
     a1_gscale: paddle.Tensor,

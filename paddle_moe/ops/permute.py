@@ -3,7 +3,6 @@
 import math
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch, places
 from paddle_moe.checks import (
@@ -30,7 +29,7 @@ _INT64 = (paddle.int64,)
 _MAX_ROWS = 2**30  # Row numbers are int32, with room for padding.
 
 
-@unified
+@dispatch.traced
 def count_tokens_per_expert_func(
     topk_ids: paddle.Tensor, num_experts: int, compute_padded_cumsum: bool = False
 ) -> paddle.Tensor:
@@ -70,7 +69,7 @@ def _check_dispatch(
     check_tensor("num_experts_per_rank_padded_tensor", padded_counts, _INT32, (num_experts,), input)
 
 
-@unified
+@dispatch.traced
 def ep_moe_expert_dispatch_fp8(
     input: paddle.Tensor,
     scale: paddle.Tensor,
@@ -129,7 +128,7 @@ def _check_combine(
         check_tensor("down_proj_bias", down_proj_bias, (ffn_out.dtype,), (num_experts, hidden_size), ffn_out)
 
 
-@unified
+@dispatch.traced
 def ep_moe_expert_combine(
     ffn_out: paddle.Tensor,
     expert_scales_float: paddle.Tensor,
@@ -212,7 +211,7 @@ def _to_equal_segments(
     ]
 
 
-@unified
+@dispatch.traced
 def depermute_prefill_combine(
     x: paddle.Tensor, indice_map: paddle.Tensor, topk_weights: paddle.Tensor, num_worst_tokens: int
 ) -> paddle.Tensor:

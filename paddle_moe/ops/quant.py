@@ -1,7 +1,6 @@
 """FP8 block quantisation and SwiGLU, over whole matrices or over each expert's live rows."""
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.checks import HALF_TYPES, INDEX_TYPES, MAX_EXPERTS, check_choice, check_int, check_tensor
@@ -28,7 +27,7 @@ def _quantize_rows(input: paddle.Tensor, block_size: int, use_ue8m0: bool, pad_r
     return dispatch.run("per_token_quant", reference.per_token_quant, input, pad_rows, bool(use_ue8m0))
 
 
-@unified
+@dispatch.traced
 def per_token_quant(input: paddle.Tensor, block_size: int, use_ue8m0: bool = False) -> list[paddle.Tensor]:
     """Quantise bf16 or fp16 `input` [T, D] in blocks of 128 values; the last block of a row may be short.
 
@@ -38,13 +37,13 @@ def per_token_quant(input: paddle.Tensor, block_size: int, use_ue8m0: bool = Fal
     return _quantize_rows(input, block_size, use_ue8m0, pad_rows=False)
 
 
-@unified
+@dispatch.traced
 def per_token_quant_padding(input: paddle.Tensor, block_size: int, use_ue8m0: bool = False) -> list[paddle.Tensor]:
     """`per_token_quant` with column-major scales, padded with zeros to a multiple of 4 rows. D is a multiple of 128."""
     return _quantize_rows(input, block_size, use_ue8m0, pad_rows=True)
 
 
-@unified
+@dispatch.traced
 def masked_per_token_quant(
     input: paddle.Tensor, recv_expert_count: paddle.Tensor, block_size: int, use_ue8m0: bool = False
 ) -> list[paddle.Tensor]:
@@ -57,7 +56,7 @@ def masked_per_token_quant(
     return dispatch.run("masked_quant", reference.masked_quant, input, recv_expert_count, False, bool(use_ue8m0))
 
 
-@unified
+@dispatch.traced
 def group_swiglu_with_masked(input: paddle.Tensor, token_nums_per_expert: paddle.Tensor) -> paddle.Tensor:
     """silu(gate) * up for the live rows of `input` [G, S, 2 * I], gate first; I is a multiple of 8.
 
@@ -67,7 +66,7 @@ def group_swiglu_with_masked(input: paddle.Tensor, token_nums_per_expert: paddle
     return dispatch.run("masked_swiglu", reference.masked_swiglu, input, token_nums_per_expert)
 
 
-@unified
+@dispatch.traced
 def fused_mask_swiglu_fp8_quant(
     input: paddle.Tensor, token_nums_per_expert: paddle.Tensor, block_size: int, use_ue8m0: bool = False
 ) -> list[paddle.Tensor]:

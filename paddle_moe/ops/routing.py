@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch
 from paddle_moe.checks import (
@@ -36,7 +35,7 @@ def _check_groups(num_experts: int, n_group: int, topk_group: int, top_k_name: s
     check_int(top_k_name, top_k, 1, min(MAX_TOP_K, num_experts // n_group * topk_group))
 
 
-@unified
+@dispatch.traced
 def moe_topk_select(
     gating_logits: paddle.Tensor,
     bias: paddle.Tensor | None,
@@ -62,7 +61,7 @@ def moe_topk_select(
     return dispatch.run("softmax_topk", reference.softmax_topk, gating_logits, bias, moe_topk, bool(apply_norm_weight))
 
 
-@unified
+@dispatch.traced
 def noaux_tc(
     scores: paddle.Tensor,
     scores_with_bias: paddle.Tensor,
@@ -88,7 +87,7 @@ def noaux_tc(
     return dispatch.run("grouped_topk", reference.grouped_topk, scores, scores_with_bias, False, *rule)
 
 
-@unified
+@dispatch.traced
 def get_moe_scores(
     gating_output: paddle.Tensor,
     n_group: int,

@@ -12,7 +12,6 @@ import itertools
 from collections.abc import Sequence
 
 import paddle
-from paddle.jit.marker import unified
 
 from paddle_moe import dispatch, places
 from paddle_moe.checks import FLOAT_TYPES, check_choice, check_int, check_tensor
@@ -81,7 +80,7 @@ def _sample(
     return dispatch.run("sample", reference.sample, rows, temperature, min_p, top_k, top_p, seeds, offsets, *options)
 
 
-@unified
+@dispatch.traced
 def rejection_top_p_sampling(
     probs: paddle.Tensor,
     top_p: paddle.Tensor | float,
@@ -100,7 +99,7 @@ def rejection_top_p_sampling(
     return _sample(probs, "joint", seed, seeds, offsets, top_k=top_k, top_p=top_p)
 
 
-@unified
+@dispatch.traced
 def top_k_top_p_sampling(
     x: paddle.Tensor,
     top_p: paddle.Tensor | float,
@@ -136,7 +135,7 @@ def top_k_top_p_sampling(
     return None, _sample(x, order, seed, seeds, offsets, top_k=top_k, top_p=top_p)
 
 
-@unified
+@dispatch.traced
 def sample_from_logits(
     logits: paddle.Tensor,
     temperature: paddle.Tensor | float = 1.0,
@@ -160,7 +159,7 @@ def sample_from_logits(
     return _sample(logits, order, seed, seeds, offsets, temperature, min_p, top_k, top_p, batch_invariant)
 
 
-@unified
+@dispatch.traced
 def top_k_renorm_probs(probs: paddle.Tensor, top_k: paddle.Tensor | int) -> paddle.Tensor:
     """Zero what is below the `top_k`-th largest of each row of float32 `probs`, and scale the rest to sum to 1.
 
@@ -170,7 +169,7 @@ def top_k_renorm_probs(probs: paddle.Tensor, top_k: paddle.Tensor | int) -> padd
     return dispatch.run("top_k_renorm_probs", reference.top_k_renorm_probs, probs, _limit("top_k", top_k, probs))
 
 
-@unified
+@dispatch.traced
 def min_p_sampling(probs: paddle.Tensor, min_p: paddle.Tensor | float) -> paddle.Tensor:
     """Zero what is below `min_p` times the largest of each row of float32 `probs`. It neither draws nor rescales."""
     _check_rows("probs", probs)

@@ -290,11 +290,13 @@ def test_the_example_in_the_docs_runs():
 
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("full_graph", [False, True])
-def test_the_cpu_kernel_gives_way_under_to_static(full_graph):
-    layer, qkv = PagedAttention(2, 1, 64, rope_style=None), paddle.randn([5, 256]).astype("bfloat16")
+@pytest.mark.parametrize("kv_heads", [1, 2])  # The second makes Paddle leave the widths open.
+def test_the_cpu_kernel_gives_way_under_to_static(full_graph, kv_heads):
+    layer = PagedAttention(2, kv_heads, 64, rope_style=None)
+    qkv = paddle.randn([5, 128 + 128 * kv_heads]).astype("bfloat16")
     places = [paddle.to_tensor(values, "int32") for values in ([[0]], [0, 5], [0])]
     traced = paddle.jit.to_static(copy.deepcopy(layer), full_graph=full_graph, backend=None)
     outputs = [
-        call(qkv, *(paddle.zeros([1, 16, 1, 64], "bfloat16") for _ in "kv"), *places) for call in (layer, traced)
+        call(qkv, *(paddle.zeros([1, 16, kv_heads, 64], "bfloat16") for _ in "kv"), *places) for call in (layer, traced)
     ]
     np.testing.assert_allclose(*(output.astype("float32").numpy() for output in outputs), rtol=2**-7, atol=1e-6)
