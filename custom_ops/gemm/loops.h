@@ -1,4 +1,4 @@
-// The main loops, which the folders below this one implement. docs/architecture.md has their design notes.
+// The main loops, which the folders below this one implement. docs/kernels.md has their design notes.
 #pragma once
 
 #include "common/prefetch.h"
@@ -60,7 +60,7 @@ struct PackedDenseProblem {
   PackedProduct product;
   const void* input;  // bf16 [num_rows, steps * 64], each step in WGMMA's order
   int num_rows;
-  LinearOutput output;  // each slice of the depth has `num_rows` rows of it
+  LinearOutput output;
   PackedDenseConfig config;
 };
 

@@ -13,6 +13,9 @@ Fp8GemmConfig WithTileRows(int tile_rows) { return {tile_rows, 4, tile_rows == 6
 
 int UnpairedTileRows(int64_t mean_rows) { return mean_rows <= kMostLowTileRows ? 64 : 128; }
 
+// Clusters of more than two blocks cannot reach every SM.
+int UsableSms(int cluster_size, int num_sms) { return cluster_size > 2 ? std::max(num_sms * 3 / 4, 1) : num_sms; }
+
 // Pairs round the tiles of rows up to an even number.
 int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
   const int rows = problem.rows.num_rows;
@@ -21,13 +24,17 @@ int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
 }
 
 // The rows are shared out evenly, since TMA is slow to fill a box with zeros.
-int EvenTileRows(int rows, int tiles) { return RoundUp(CeilDiv(rows, tiles), 8); }
+int EvenTileRows(int rows, int tiles) { return CeilDiv(rows, tiles); }
 
 // The narrowest tile that gives no SM a second one. Its `tile_rows` are 0 if the tiled loop is the better one.
 SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
   const int rows = problem.rows.num_rows, blocks = problem.weights.depth / kScaleBlock;
   int columns = kNarrowestTile;
   while (columns < kWidestTile && CountSmallTiles(problem, columns) > num_sms) columns *= 2;
+  const int low_tiles = CeilDiv(rows, kSmallTileRows);
+  if (CountSmallTiles(problem, columns) > num_sms &&
+      int64_t{low_tiles} * CeilDiv(problem.weights.rows, kWidestTile) <= num_sms)
+    return {kWidestTile, 1, EvenTileRows(rows, low_tiles), false};
   // A tile's width and its rows change no bits, but tall tiles and slices add in another order.
   const bool any_order = !problem.batch_invariant;
   if (any_order && CountSmallTiles(problem, columns) > num_sms && rows > 2 * kSmallTileRows) {
@@ -36,26 +43,36 @@ SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
       return {kWidestTile, 1, EvenTileRows(rows, row_tiles), row_tiles % 2 == 0};
   }
   if (any_order && CountSmallTiles(problem, columns) > 2 * num_sms) return {};
-  // Adding slices takes as long as about ten stages. Clusters of four cannot reach every SM, so they leave some spare.
+  // Adding slices takes as long as about ten stages.
   const int64_t tiles = CountSmallTiles(problem, kNarrowestTile);
-  const int slices = !any_order                                                   ? 1
-                     : blocks >= 16 && kMaxDepthSlices * tiles <= num_sms * 3 / 4 ? kMaxDepthSlices
-                     : blocks >= 24 && 2 * tiles <= num_sms                       ? 2
-                                                                                  : 1;
+  const int slices = !any_order                                                                       ? 1
+                     : blocks >= 16 && kMaxDepthSlices * tiles <= UsableSms(kMaxDepthSlices, num_sms) ? kMaxDepthSlices
+                     : blocks >= 24 && 2 * tiles <= num_sms                                           ? 2
+                                                                                                      : 1;
   const bool paired = rows > kSmallTileRows && slices == 1;
-  return {columns, slices, EvenTileRows(rows, RoundUp(CeilDiv(rows, kSmallTileRows), 1 + paired)), paired};
+  return {columns, slices, EvenTileRows(rows, RoundUp(low_tiles, 1 + paired)), paired};
+}
+
+// The costs were fitted to times on the H100.
+int64_t EstimateNanoseconds(const PackedDenseConfig& config, int num_rows, int panels, int steps, int num_sms) {
+  constexpr int kStage = 300, kStageRow = 2, kStoreRow = 30, kWideTile = 1000, kNarrowTile = 3000, kSlices = 1000;
+  const int64_t blocks = int64_t{CeilDiv(num_rows, config.tile_rows)} * (panels << config.narrow) * config.slices;
+  const int64_t loop =
+      int64_t{CeilDiv(steps >> config.narrow, config.slices)} * (kStage + kStageRow * config.padded_rows());
+  const int tile = (config.narrow ? kNarrowTile : kWideTile) + (config.slices > 1 ? kSlices : 0);
+  return CeilDiv(blocks, UsableSms(config.slices, num_sms)) * (loop + tile + kStoreRow * config.tile_rows);
 }
 
 }  // namespace
 
-// Sharing loads saves power, which limits large products. With few rows, it only halves the number of claims to spread.
-Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows) {
-  return WithTileRows(mean_rows < 64 ? UnpairedTileRows(mean_rows) : 256);
-}
+// Sharing loads saves power, and reads a busy expert's weights fewer times. With very few rows it only halves the
+// number of claims to spread.
+Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows) { return WithTileRows(mean_rows < 16 ? 64 : 256); }
 
-PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows) {
-  const bool low = mean_rows <= kMostLowTileRows;
-  const int tile_rows = low ? 64 : kPackedMaxTileRows;
+// A tile costs what its rows do, so a high limit is free, unless it leaves SMs without work.
+PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows, bool few_tiles) {
+  const bool low = mean_rows <= (few_tiles ? kMostLowTileRows : 8);
+  const int tile_rows = low ? 64 : few_tiles && mean_rows <= 72 ? 104 : kPackedMaxTileRows;
   const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
   // A claim takes about as long as 48 KB of weights do.
   return {tile_rows, std::min(fitting, low ? 6 : 8), CeilDiv(48 * 1024, SlabBytes(format))};
@@ -81,23 +98,19 @@ StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, 
 
 PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
                                   int num_sms) {
-  // In nanoseconds, as measured on the H100.
-  constexpr int kStep = 100, kStepRow = 6, kStoreRow = 30, kTile = 1000, kFinish = 2000, kSmBytes = 60,
-                kMemoryBytes = 3000;
   PackedDenseConfig best{};
   int64_t least = INT64_MAX;
-  for (int tile_rows = 16; tile_rows <= std::min(kPackedDenseRows, RoundUp(num_rows, 16)); tile_rows += 16) {
-    const int64_t tiles = int64_t{CeilDiv(num_rows, tile_rows)} * panels;
-    const int step = std::max(kStep + kStepRow * tile_rows, SlabBytes(format) / kSmBytes);
-    for (int wanted = 1; wanted == 1 || (!batch_invariant && wanted <= steps && wanted * tiles <= num_sms); ++wanted) {
-      const int slice_steps = CeilDiv(steps, wanted), slices = CeilDiv(steps, slice_steps);
-      const int64_t partial_bytes = int64_t{slices} * num_rows * panels * 2 * kPanelRowPairs * sizeof(float);
-      const int64_t cost = CeilDiv(tiles * slices, num_sms) * (slice_steps * step + kStoreRow * tile_rows + kTile) +
-                           (slices > 1 ? kFinish + 2 * partial_bytes / kMemoryBytes : 0);
-      if (cost < least) least = cost, best = {tile_rows, 0, slices, slice_steps};
+  for (int height = 16; height <= std::min(kPackedDenseRows, RoundUp(num_rows, 16)); height += 16) {
+    const int tile_rows = EvenTileRows(num_rows, CeilDiv(num_rows, height));
+    for (int slices = 0; slices <= std::min(kMaxDepthSlices, steps / 2); ++slices) {
+      // A tile's rows change no bits, but its width and its slices do.
+      if (batch_invariant && slices != (2 * panels <= num_sms)) continue;
+      const PackedDenseConfig config{tile_rows, slices > 0, std::max(slices, 1)};
+      const int64_t cost = EstimateNanoseconds(config, num_rows, panels, steps, num_sms);
+      if (cost < least) least = cost, best = config;
     }
   }
-  best.stages = std::min((227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), best.tile_rows), 8);
+  best.stages = std::min((227 * 1024 - kPackedControlBytes) / best.stage_bytes(SlabBytes(format)), kPackedMaxStages);
   return best;
 }
 

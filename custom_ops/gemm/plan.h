@@ -29,7 +29,7 @@ struct Fp8GemmConfig {
 Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows);
 
 struct PackedGemmConfig {
-  int tile_rows;  // 64 or kPackedMaxTileRows
+  int tile_rows;  // 64, 104 or kPackedMaxTileRows
   int stages;
   int claim_lead;  // steps before a tile's end at which the next is claimed
 };
@@ -41,7 +41,8 @@ __host__ __device__ constexpr int PackedStageBytes(int slab_bytes, int tile_rows
   return StageRowsOffset(slab_bytes) + tile_rows * 2 * kStepDepth;
 }
 
-PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows);
+// With `few_tiles`, the groups' panels alone give an SM at most two tiles.
+PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows, bool few_tiles);
 
 struct StreamConfig {
   int warps;
@@ -59,10 +60,18 @@ constexpr int StreamUnits(const FormatTraits& format, bool few_warps) {
 StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, int depth_blocks, int most_warps,
                         int num_sms);
 
+// A wide tile has a panel's columns. A narrow one has half of them, and its stages hold two steps, one for each
+// warpgroup. The blocks of a cluster may split a narrow tile's depth.
 struct PackedDenseConfig {
-  int tile_rows;  // a multiple of 16, at most kPackedDenseRows
+  int tile_rows;  // at most kPackedDenseRows
+  bool narrow;
+  int slices;  // of the depth: at most kMaxDepthSlices
   int stages;
-  int slices, slice_steps;  // of the depth
+
+  __host__ __device__ int padded_rows() const { return (tile_rows + 15) / 16 * 16; }
+  __host__ __device__ int stage_bytes(int slab_bytes) const {
+    return PackedStageBytes(slab_bytes, padded_rows() << narrow);
+  }
 };
 
 PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int panels, int steps, bool batch_invariant,
@@ -71,7 +80,7 @@ PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int 
 struct SmallGemmConfig {
   int tile_columns;  // 32, 64 or 128
   int slices;        // of the depth: 1, 2 or 4
-  int tile_rows;     // a multiple of 8: at most kSmallTileRows, or twice that in the widest tile
+  int tile_rows;     // at most kSmallTileRows, or twice that in the widest tile
   bool paired;       // Two blocks with different rows share each load of weights.
 };
 

@@ -11,17 +11,14 @@ constexpr int kThreads = 256, kColumnsPerThread = 4;
 
 // The grid is (rows, runs of columns).
 __global__ void __launch_bounds__(kThreads)
-    FinishKernel(const float* sums, int slices, int row_stride, const __grid_constant__ LinearEpilogue epilogue) {
+    FinishKernel(const float* sums, int row_stride, const __grid_constant__ LinearEpilogue epilogue) {
   WaitThenReleaseNextKernel();
   const auto column_of = [](int i) { return (blockIdx.y * kColumnsPerThread + i) * kThreads + threadIdx.x; };
-  float totals[kColumnsPerThread] = {};
-#pragma unroll 8
-  for (int slice = 0; slice < slices; ++slice) {
-    const float* const row = sums + (int64_t{slice} * epilogue.num_rows + blockIdx.x) * row_stride;
+  const float* const row = sums + int64_t{blockIdx.x} * row_stride;
+  float totals[kColumnsPerThread];
 #pragma unroll
-    for (int i = 0; i < kColumnsPerThread; ++i)
-      totals[i] += column_of(i) < epilogue.columns ? __ldcg(row + column_of(i)) : 0.0f;
-  }
+  for (int i = 0; i < kColumnsPerThread; ++i)
+    totals[i] = column_of(i) < epilogue.columns ? __ldcg(row + column_of(i)) : 0.0f;
   OutputValue outputs[] = {{epilogue, int(blockIdx.x), int(column_of(0))},
                            {epilogue, int(blockIdx.x), int(column_of(1))},
                            {epilogue, int(blockIdx.x), int(column_of(2))},
@@ -52,9 +49,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void LaunchFinish(const float* sums, int slices, int row_stride, const LinearEpilogue& epilogue, cudaStream_t stream) {
+void LaunchFinish(const float* sums, int row_stride, const LinearEpilogue& epilogue, cudaStream_t stream) {
   Launch<FinishKernel>({dim3(epilogue.num_rows, CeilDiv(epilogue.columns, kThreads * kColumnsPerThread)), kThreads},
-                       stream, sums, slices, row_stride, epilogue);
+                       stream, sums, row_stride, epilogue);
 }
 
 void LaunchActivation(const void* input, FloatType type, int64_t num_rows, int width, const Activation& activation,

@@ -12,15 +12,14 @@ int PaddedColumns(const LinearParams& params) { return RoundUp(params.epilogue.c
 // The loops' own epilogues store whole vectors and add one bf16 or float32 term. Whatever needs more gets float32 sums.
 class TiledOutput {
  public:
-  TiledOutput(const LinearParams& params, int slices, Scratch& scratch) : epilogue_(params.epilogue), slices_(slices) {
+  TiledOutput(const LinearParams& params, Scratch& scratch) : epilogue_(params.epilogue) {
     const Residual& residual = epilogue_.residual;
     const int columns = PaddedColumns(params);
-    finishes_ = slices > 1 || columns != epilogue_.columns || residual.scale != 1 ||
+    finishes_ = columns != epilogue_.columns || residual.scale != 1 ||
                 (residual.values && (epilogue_.bias || residual.type == FloatType::kFp16));
     output_ = {epilogue_.output, epilogue_.num_rows, columns, columns, epilogue_.output_type};
     if (finishes_) {
-      output_.values = scratch.Take<float>(int64_t{slices} * epilogue_.num_rows * columns),
-      output_.type = FloatType::kFp32;
+      output_.values = scratch.Take<float>(int64_t{epilogue_.num_rows} * columns), output_.type = FloatType::kFp32;
     } else if (residual.values) {
       output_.addend = residual.values, output_.addend_type = residual.type, output_.addend_row_stride = columns;
     } else {
@@ -31,12 +30,11 @@ class TiledOutput {
   const LinearOutput& output() const { return output_; }
 
   void Finish(cudaStream_t stream) const {
-    if (finishes_) LaunchFinish(static_cast<const float*>(output_.values), slices_, output_.columns, epilogue_, stream);
+    if (finishes_) LaunchFinish(static_cast<const float*>(output_.values), output_.columns, epilogue_, stream);
   }
 
  private:
   const LinearEpilogue& epilogue_;
-  const int slices_;
   bool finishes_;
   LinearOutput output_;
 };
@@ -48,7 +46,7 @@ void LaunchTiledFp8(const LinearParams& params, RowPass pass, Scratch& scratch, 
   pass.scales = scratch.Take<float>(int64_t{pitch} * blocks);
   pass.scale_row_stride = 1, pass.scale_block_stride = pitch;  // The tiled kernel is faster with column-major scales.
   pass.power_of_two_scales = params.format.inputs == InputType::kFp8Ue8m0;
-  const TiledOutput result(params, 1, scratch);
+  const TiledOutput result(params, scratch);
   GroupedProblem problem{{RowLayout::kDense, pass.num_rows, 1}, pass.num_rows};
   problem.input = {pass.codes, pass.scales, 1, pitch, params.depth};
   problem.weights = params.fp8;
@@ -67,7 +65,7 @@ void LaunchTiledPacked(const LinearParams& params, RowPass pass, Scratch& scratc
   pass.bf16 = scratch.Take<uint16_t>(int64_t{pass.num_rows} * pass.padded_width);
   const PackedDenseConfig config = PlanPackedDense(params.format, pass.num_rows, product.panels, product.steps,
                                                    params.batch_invariant, CurrentDevice().num_sms);
-  const TiledOutput result(params, on_hopper ? config.slices : 1, scratch);
+  const TiledOutput result(params, scratch);
   const RowGroups rows{RowLayout::kDense, pass.num_rows, 1};
   PortableProblem portable{TakeTileList(MostTiles(rows, kPortableTileRows), scratch), kPortableTileRows,
                            result.output()};

@@ -53,8 +53,8 @@ void LaunchResidentLinear(const LinearParams& params, const LinearPlan& plan, cu
 int64_t StreamSharedBytes(const LinearParams& params, const LinearPlan& plan);
 void LaunchStreamLinear(const LinearParams& params, const LinearPlan& plan, cudaStream_t stream);
 
-// Adds up float32 `sums` [slices, num_rows, row_stride], in order, and applies the epilogue.
-void LaunchFinish(const float* sums, int slices, int row_stride, const LinearEpilogue& epilogue, cudaStream_t stream);
+// Applies the epilogue to float32 `sums` [num_rows, row_stride].
+void LaunchFinish(const float* sums, int row_stride, const LinearEpilogue& epilogue, cudaStream_t stream);
 
 // `input` is [num_rows, 2 * width], gate first.
 void LaunchActivation(const void* input, FloatType type, int64_t num_rows, int width, const Activation& activation,

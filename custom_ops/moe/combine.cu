@@ -20,6 +20,8 @@ struct CombineParams {
   void* output;
   FloatType output_type;
   Residual residual;
+  int hidden;
+  Slab slab;
 };
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __grid_constant__ CombineParams params) {
@@ -30,7 +32,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
   ReleaseNextKernel();
   if (token >= params.num_tokens) return;
 
-  const uint64_t index = (uint64_t{token} * params.columns + min(column, params.columns - 8)) / 8;
+  const Slab& slab = params.slab;
+  const uint64_t index = (uint64_t{token} * params.hidden + slab.first_column + min(column, params.columns - 8)) / 8;
   const Residual& residual = params.residual;
   const uint8_t* const addends = static_cast<const uint8_t*>(residual.values) + index * 8 * SizeOf(residual.type);
   float sums[8] = {};
@@ -62,6 +65,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
       asm volatile("discard.global.L2 [%0], 128;" ::"l"(address), "f"(sums[0]) : "memory");
     }
   }
+  if (slab.next_item && unit == 0 && lane == 0) *slab.next_item = 0;
   if (column >= params.columns) return;
   if (residual.values || residual.scale != 1) {
     using Run = Floats<8>;
@@ -83,12 +87,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) CombineKernel(const __
 
 }  // namespace
 
-void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const int* pair_rows, cudaStream_t stream) {
+void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const int* pair_rows, cudaStream_t stream,
+                   const Slab& slab) {
   const ExpertsShape& shape = experts.shape;
   const CombineParams params{shape.num_tokens,
                              shape.top_k,
                              shape.slots(),
-                             shape.hidden,
+                             rows.columns,
                              pair_rows,
                              experts.weights,
                              experts.shared_weights,
@@ -96,8 +101,10 @@ void LaunchCombine(const ExpertsParams& experts, const LinearOutput& rows, const
                              uint32_t(2 * rows.row_stride),
                              experts.output,
                              experts.output_type,
-                             experts.residual};
-  const int64_t units = int64_t{shape.num_tokens} * CeilDiv(shape.hidden, kWarpColumns);
+                             experts.residual,
+                             shape.hidden,
+                             slab};
+  const int64_t units = int64_t{shape.num_tokens} * CeilDiv(rows.columns, kWarpColumns);
   // Blocks start early, on the first SMs that the products leave. Unused shared memory keeps each SM to its share.
   // The 1 KB that CUDA adds to each block is what leaves no room for one more.
   const DeviceInfo& device = CurrentDevice();

@@ -33,6 +33,19 @@ Fp8GemmProblem Fp8Products(const ExpertsParams& params, const Fp8Rows& input, co
   return problem;
 }
 
+// Lets a product that is not gated start `count` rows further on, a multiple of the scale block.
+void SkipWeightRows(Fp8Product& product, int count) {
+  for (Fp8Weights* weights : {&product.weights, &product.shared}) {
+    if (!weights->codes) continue;
+    weights->codes += int64_t{count} * weights->depth;
+    weights->scales += count / kScaleBlock * CeilDiv(weights->depth, kScaleBlock);
+  }
+  for (RowTerms* terms : {&product.terms.routed, &product.terms.shared}) {
+    if (terms->scales) terms->scales += count;
+    if (terms->biases) terms->biases += count;
+  }
+}
+
 // Sorts the pairs, multiplies tiles of them, and adds up each token's rows.
 class TiledExperts {
  public:
@@ -41,7 +54,7 @@ class TiledExperts {
         shape_(params.shape),
         plan_(plan),
         stream_(stream),
-        pairs_(shape_, plan.tile_rows, scratch),
+        pairs_(shape_, plan.tile_rows, plan.slab_columns, scratch),
         tokens_(TakeRows(shape_, shape_.num_tokens, shape_.hidden, scratch)),
         hidden_(TakeRows(shape_, pairs_.rows.rows, shape_.slice_width(), scratch)) {
     tokens_.input = params.input, tokens_.input_type = params.input_type;
@@ -53,7 +66,8 @@ class TiledExperts {
 
   void Launch() const {
     LaunchPrepare(params_, tokens_, pairs_.prepared, stream_);
-    shape_.portable() ? RunPortable() : shape_.format.packed() ? RunPackedGemm() : RunFp8Gemm();
+    if (!shape_.portable() && !shape_.format.packed()) return RunFp8Slabs();
+    shape_.portable() ? RunPortable() : RunPackedGemm();
     LaunchCombine(params_, pairs_.rows, pairs_.prepared.pair_rows, stream_);
   }
 
@@ -69,10 +83,20 @@ class TiledExperts {
     return {first.start, std::min<int64_t>(plan_.early_bytes, first.size * shape_.num_experts)};
   }
 
-  void RunFp8Gemm() const {
+  // The first launch also runs gate and up.
+  void RunFp8Slabs() const {
     Fp8GemmProblem problem = Fp8Problem();
     problem.likely_weights = LikelyWeights();
-    LaunchFp8Gemm(problem, stream_);
+    LinearOutput& rows = problem.linear_output;
+    for (int first = 0; first < shape_.hidden; first += rows.columns) {
+      rows.columns = std::min(rows.columns, shape_.hidden - first);
+      problem.linear.column_tiles = CeilDiv(rows.columns, kTileColumns);
+      LaunchFp8Gemm(problem, stream_);
+      const bool is_last = first + rows.columns == shape_.hidden;
+      LaunchCombine(params_, rows, pairs_.prepared.pair_rows, stream_, {first, is_last ? nullptr : problem.next_item});
+      problem.gated = {}, problem.likely_weights = {};
+      if (!is_last) SkipWeightRows(problem.linear, rows.columns);
+    }
   }
 
   // NVFP4 activations take a pass of their own between the products, since a block of them spans several warps.

@@ -108,7 +108,8 @@ struct ExpertsPlan {
   int tile_rows;
   Fp8GemmConfig tiled;
   PackedGemmConfig packed;
-  int early_bytes;  // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
+  int slab_columns;  // Down and the combine take this many columns at a time, so that their rows stay in L2.
+  int early_bytes;   // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
 };
 
 constexpr int kMaxStreamPairs = 32 * kLeastStreamWarps;  // a thread for each

@@ -11,7 +11,7 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   // The tiled kernel is the faster one as soon as it has tiles for every SM.
   const int64_t gate_up_tiles = shape.pairs() * shape.slice_width() / kScaleBlock;
   if (shape.num_tokens > 8 || shape.pairs() > kMaxStreamPairs ||
-      (shape.num_tokens > 1 && 2 * gate_up_tiles > 3 * num_sms))
+      (shape.num_tokens > 1 && 4 * gate_up_tiles > 7 * num_sms))
     return false;
   const int pairs = shape.pairs(), down_tiles = CeilDiv(CeilDiv(shape.hidden, num_sms), 16);
   // With few warps both kernels fit an SM, and down's weights load under gate and up. Only the shortest calls gain.
@@ -34,6 +34,17 @@ int64_t MeanRows(const ExpertsShape& shape, int num_sms) {
   return low_tiles <= num_sms ? 1 : shape.expected_rows;
 }
 
+// Slabs pay only where down's rows are large beside its weights, and only while each launch is long.
+int SlabColumns(const ExpertsShape& shape) {
+  constexpr int kSlabBytes = 28 << 20, kLeastColumns = 768, kLeastHidden = 6144, kMostWidth = 256;
+  if (shape.portable() || shape.format.packed() || shape.slice_width() > kMostWidth || shape.hidden < kLeastHidden ||
+      shape.hidden % kTileColumns != 0 || shape.pairs() == 0)
+    return shape.hidden;
+  const int fitting = kSlabBytes / (2 * shape.pairs()) / kTileColumns * kTileColumns;
+  if (fitting < kLeastColumns) return shape.hidden;
+  return RoundUp(CeilDiv(shape.hidden, CeilDiv(shape.hidden, fitting)), kTileColumns);
+}
+
 }  // namespace
 
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
@@ -43,12 +54,14 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   if (shape.portable()) {
     plan.tile_rows = kPortableTileRows;
   } else if (packed) {
-    plan.packed = PlanPackedTiles(shape.format, mean_rows);
+    const int panels = shape.num_experts * (shape.slice_width() / kPanelRowPairs);
+    plan.packed = PlanPackedTiles(shape.format, mean_rows, panels <= 2 * num_sms);
     plan.tile_rows = plan.packed.tile_rows;
   } else {
     plan.tiled = PlanFp8Tiles(mean_rows);
     plan.tile_rows = plan.tiled.tile_rows;
   }
+  plan.slab_columns = SlabColumns(shape);
   // Memory is idle during the sort. Any more than this slows the sort by as much as it saves.
   if (shape.expected_rows || (packed ? 2 : 1) * shape.pairs() >= shape.num_experts)
     plan.early_bytes = (packed ? 10 : 4) << 20;

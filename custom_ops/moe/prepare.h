@@ -31,7 +31,7 @@ struct SortedPairs {
   int most_tiles;
   LinearOutput rows;  // the down product's
 
-  SortedPairs(const ExpertsShape& shape, int tile_rows, Scratch& scratch);
+  SortedPairs(const ExpertsShape& shape, int tile_rows, int columns, Scratch& scratch);
 };
 
 // The memory of rows in the form that a product of `shape` takes. It lacks its input.

@@ -100,7 +100,7 @@ ScaledRows SortNvfp4Rows(const ExpertsParams& params, const PrepareOutputs& sort
 }  // namespace
 
 void LaunchSm100Experts(const ExpertsParams& params, Scratch& scratch, cudaStream_t stream) {
-  const SortedPairs pairs(params.shape, kSwizzleRows, scratch);
+  const SortedPairs pairs(params.shape, kSwizzleRows, params.shape.hidden, scratch);
   const Tiles tiles{pairs.prepared.tiles, pairs.most_tiles};
   const auto sort = ScalingOf(params.shape.format) == Scaling::kNvfp4 ? SortNvfp4Rows : SortFp8Rows;
   const ScaledRows input = sort(params, pairs.prepared, pairs.rows.rows, tiles, scratch, stream);

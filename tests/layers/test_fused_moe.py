@@ -30,7 +30,7 @@ from tests.equipment.moe_cases import (
 from tests.equipment.op_checks import assert_same_bits
 
 # One count for each loop and tile of the kernels; see test_the_counts_reach_every_plan.
-COUNTS = [1, 3, 8, 77, 165, 300, 1600]
+COUNTS = [1, 3, 8, 30, 77, 300, 1600]
 PATH_COUNTS = [1, 8, 300]
 
 
@@ -95,17 +95,25 @@ def test_the_counts_reach_every_plan(kernels):
         return chosen["loop"], chosen["tile_rows"]
 
     for config in CONFIGS.values():
-        assert {plan(config, count) for count in COUNTS} == {
-            ("stream", 8),
-            ("fp8_gemm", 64),
-            ("fp8_gemm", 128),
-            ("fp8_gemm", 256),
-        }
+        assert {plan(config, count) for count in COUNTS} == {("stream", 8), ("fp8_gemm", 64), ("fp8_gemm", 256)}
 
 
 def test_scratch_follows_the_pairs(kernels):
     pairs, row_bytes = 4096 * 8, 2 * 1024 + 512
     assert kernels.moe_plan(4096, 8, 256, 1024, 512, 0, 0, 0, 132)["scratch_bytes"] < 1.15 * pairs * row_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", ["fp8", "fp8_channel"])
+def test_slabs_of_columns_give_the_bits_of_whole_rows(gpu, kernels, weight_format):
+    config = MoEConfig(6400, 128, 8, 7, shared_intermediate_size=128, expert_bias=weight_format != "fp8")
+    layer, x = make_layer(config, gpu, weight_format=weight_format), tokens(config, 640).to(gpu)
+    assert kernels.moe_plan(640, 7, 8, 6400, 128, 128, 0, 0, 132)["scratch_bytes"] < 640 * 8 * 6400
+    routing = layer.route(x)
+    parts = [layer.experts(*(each[at : at + 160] for each in (x, *routing))) for at in range(0, 640, 160)]
+    np.testing.assert_array_equal(array(layer.experts(x, *routing)), np.concatenate([array(part) for part in parts]))
+    parts = [array(layer(x[at : at + 160], residual=x[at : at + 160])) for at in range(0, 640, 160)]
+    assert np.median(relative_error(array(layer(x, residual=x)), np.concatenate(parts), -1)) < 2**-8
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 on_kernels = pytest.mark.parametrize("backend", KERNELS)
 everywhere = pytest.mark.parametrize("backend", ["reference", *KERNELS])
 # One count for each loop and tile; see test_the_counts_reach_every_plan.
-COUNTS = [1, 3, 77, 300]
+COUNTS = [1, 3, 77, 150, 300]
 UNEVEN = MoEConfig(400, 144, 6, 2, renormalize=False, shared_intermediate_size=272, swiglu_limit=1.5)
 SMALL = MoEConfig(144, 48, 4, 2, shared_intermediate_size=160)
 
@@ -47,7 +47,7 @@ def test_the_counts_reach_every_plan(kernels):
         )
         return {(plan["loop"], plan["tile_rows"]) for plan in found}
 
-    assert plans(False) == {("stream", 8), ("packed_gemm", 64), ("packed_gemm", 144)}
+    assert plans(False) == {("stream", 8), *(("packed_gemm", rows) for rows in (64, 104, 144))}
     assert plans(True) == {("stream", 8), ("portable", 64)}
 
 

@@ -53,6 +53,17 @@ def test_linear_is_the_product_of_its_stored_values(device, weight_format, rows,
     np.testing.assert_allclose(array(y), expected, atol=2e-3)  # Hopper sums FP8 products in 14 bits.
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", LINEAR_FORMATS)
+@pytest.mark.parametrize(("rows", "width", "depth"), [(17, 264, 9232), (129, 5128, 272), (1100, 4104, 144)])
+def test_every_tile_shape_gives_what_single_rows_do(gpu, weight_format, rows, width, depth):
+    layer = Linear.from_weights(normal(width, depth, size=depth**-0.5, device=gpu), weight_format=weight_format)
+    x, residual = normal(rows, depth, seed=1, device=gpu), normal(rows, width, seed=2, size=0.1, device=gpu)
+    parts = [layer(x[at : at + 8], residual=residual[at : at + 8]) for at in range(0, rows, 8)]
+    expected = np.concatenate([array(part) for part in parts])
+    assert relative_error(array(layer(x, residual=residual)), expected, -1).max() < 2**-8
+
+
 @every_layer
 @pytest.mark.parametrize("shape", [(1,), (2, 3), (150,)])
 def test_the_fused_steps_are_the_separate_ones(device, kind, shape):

@@ -44,27 +44,29 @@ __device__ __forceinline__ uint32_t ActivateRowPairs(uint2 row_pairs, const Pair
   return activation(__byte_perm(row_pairs.x, row_pairs.y, 0x5410), __byte_perm(row_pairs.x, row_pairs.y, 0x7632));
 }
 
+// Stores four columns of one row.
+__device__ __forceinline__ void StoreQuad(const LinearOutput& output, int64_t row, int column, RowPairValues quad) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (!output.addend) break;
+    const float2 pair = LoadPair(output.addend, row * output.addend_row_stride + column + 2 * i, output.addend_type);
+    quad.values[i][0] += pair.x, quad.values[i][1] += pair.y;
+  }
+  const int64_t index = (row * output.row_stride + column) >> 2;
+  if (output.type == FloatType::kFp32) {
+    static_cast<float4*>(output.values)[index] = BitCast<float4>(quad);
+  } else {
+    static_cast<uint2*>(output.values)[index] =
+        output.type == FloatType::kBf16 ? RoundRowPairs<Bf16>(quad) : RoundRowPairs<Fp16>(quad);
+  }
+}
+
 // Stores the lane's four columns from `column` on. `lane_row` is its first row.
 template <int kTileRows>
 __device__ __forceinline__ void StoreLinear(const LinearOutput& output, int column, int64_t lane_row, int num_rows,
                                             const RowPairValues& factors, const float (&totals)[2][kTileRows / 2]) {
   ForLaneRows<kTileRows>(num_rows, [&](int index, int offset, bool exists) {
-    if (!exists) return;
-    RowPairValues row = LaneRow(totals, index, factors);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!output.addend) break;
-      const float2 pair =
-          LoadPair(output.addend, (lane_row + offset) * output.addend_row_stride + column + 2 * i, output.addend_type);
-      row.values[i][0] += pair.x, row.values[i][1] += pair.y;
-    }
-    const int64_t quad = ((lane_row + offset) * output.row_stride + column) >> 2;
-    if (output.type == FloatType::kFp32) {
-      static_cast<float4*>(output.values)[quad] = BitCast<float4>(row);
-    } else {
-      static_cast<uint2*>(output.values)[quad] =
-          output.type == FloatType::kBf16 ? RoundRowPairs<Bf16>(row) : RoundRowPairs<Fp16>(row);
-    }
+    if (exists) StoreQuad(output, lane_row + offset, column, LaneRow(totals, index, factors));
   });
 }
 

@@ -22,7 +22,7 @@ struct Ring {
   CUtensorMap weights, input;
   int input_bytes, stage_bytes, stages;
   bool paired;
-  int tile_rows;             // a multiple of 8
+  int tile_rows;
   int slices, slice_blocks;  // of the depth
 };
 
@@ -90,7 +90,7 @@ class SmallTile {
       auto* const arrived = reinterpret_cast<uint64_t*>(&control_.full[stage]);
       const int depth = (first_block_ + block) * kScaleBlock;
       if (block >= ring_.stages) control_.empty[stage].wait(cursor.phase ^ 1);
-      control_.full[stage].arrive_and_expect_tx(ring_.stage_bytes);
+      control_.full[stage].arrive_and_expect_tx((ring_.tile_rows + kColumns) * kScaleBlock);
       if (ring_.paired) {
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&ring_.weights, arrived, 0b11, hint, weights, depth, column);
       } else {
@@ -273,14 +273,14 @@ void LaunchWith(const GroupedProblem& problem, const SmallGemmConfig& config, cu
   };
   // With few rows, half of an SM's memory keeps enough weights in flight, and the next kernel can start beside this.
   const int room = (rows <= 32 && kColumns < kWidestTile ? 112 : kTall ? 192 : 160) * 1024;
-  const int stage_bytes = (box_rows + kColumns) * kScaleBlock;
+  const int input_bytes = RoundUp(box_rows, 8) * kScaleBlock, stage_bytes = input_bytes + kColumns * kScaleBlock;
   const int stages = std::min(room / stage_bytes / kWarpgroups * kWarpgroups, kMaxStages);
   const int after_stages = std::max<int>(sizeof(Control), (kRows << kTall) * kScaleBlock - stage_bytes);
   Launch<Fp8SmallGemmKernel<kColumns, kTall>>(
       {grid, kThreads, stages * stage_bytes + after_stages, int(grid.x)}, stream, problem,
       Ring{map(problem.weights.codes, problem.weights.rows, kColumns >> config.paired),
-           map(problem.input.codes, rows, box_rows), box_rows * kScaleBlock, stage_bytes, stages, config.paired,
-           box_rows, config.slices, CeilDiv(depth, config.slices * kScaleBlock)});
+           map(problem.input.codes, rows, box_rows), input_bytes, stage_bytes, stages, config.paired, box_rows,
+           config.slices, CeilDiv(depth, config.slices * kScaleBlock)});
 }
 
 }  // namespace

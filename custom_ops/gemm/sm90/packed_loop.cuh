@@ -37,6 +37,7 @@ struct PackedStages {
   uint8_t* memory;
   int bytes, count;
   Barrier *full, *empty;
+  int rows_gap = 0;  // bytes between a stage's slab and this warpgroup's rows
 };
 
 // Adds `steps` stages to the totals of the lane's two row pairs. One's weights are decoded while the other's products
@@ -48,7 +49,7 @@ __device__ __forceinline__ void MultiplyPanel(const PackedStages& stages, RingCu
   // totals of the highest tiles there is no room for two of bf12's shares.
   constexpr bool kLoadsAhead = Format::kVectors <= 2 || (Format::kVectors == 3 && kRows <= 128);
   const uint64_t first_rows =
-      SwizzledTileDescriptor(SharedAddress(stages.memory) + StageRowsOffset(kSlabBytesOf<Format>));
+      SwizzledTileDescriptor(SharedAddress(stages.memory) + StageRowsOffset(kSlabBytesOf<Format>) + stages.rows_gap);
   const int unit = uint32_t(row_pair) / kTileRowPairs * kUnitBytesOf<Format>;
   typename Format::Share shares[2];
   Fragments weights[2];
