@@ -26,6 +26,6 @@ def join_rows(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
 
 def write_rows(target: paddle.Tensor, start: int, rows: paddle.Tensor) -> None:
     """Into a contiguous `target`, in place. On a GPU it does not wait."""
-    view = target[start : start + len(rows)]
+    view = target[start : start + rows.shape[0]]
     if view.data_ptr() != rows.data_ptr():
         view.copy_(rows.contiguous(), False)
