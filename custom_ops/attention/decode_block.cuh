@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "attention/results.cuh"
 #include "attention/warp_attention.cuh"
@@ -136,15 +137,6 @@ class DecodeBlock {
     }
   }
 
-  // Calls `take(row, quad, part)` once for every four columns of every live row. The whole block calls it.
-  template <typename Take>
-  __device__ __forceinline__ void Attend(const Stretch& stretch, Take take) const {
-    Attend(stretch, take, [&](const auto& release) {
-      release();
-      return [&](int row) { return Query(stretch.sequence, row); };
-    });
-  }
-
   // Which of this warp's steps has `key`, or -1.
   __device__ __forceinline__ int StepOf(const Stretch& stretch, int key) const {
     const int distance = (key & -kSlabKeys) - SlabKey(stretch, 0);
@@ -161,10 +153,11 @@ class DecodeBlock {
     return params_.q.At(0, sequence.first_token + owner.query, owner.head);
   }
 
-  // Likewise, with `prepare(release)` called once the rings' first copies are under way. It calls `release()` when the
-  // previous kernel has ended, and returns a function that gives the address of a row's query.
-  template <typename Take, typename Prepare>
-  __device__ __forceinline__ void Attend(const Stretch& stretch, Take take, Prepare prepare) const {
+  // Calls `take(row, quad, part)` once for every four columns of every live row. The whole block calls it.
+  // If the queries are still to be made, `prepare(release)` is called once the rings' first copies are under way. It
+  // calls `release()` when the previous kernel has ended, and returns a function that gives a row's query's address.
+  template <typename Take, typename Prepare = std::nullptr_t>
+  __device__ __forceinline__ void Attend(const Stretch& stretch, Take take, Prepare prepare = nullptr) const {
     const int live_rows = LiveRows(stretch.sequence);
     Attention attention;
     Stream(stretch, live_rows, attention, prepare);
@@ -225,17 +218,27 @@ class DecodeBlock {
       }
       CommitCopies();
     };
-#pragma unroll 1
-    for (int stage = 0; stage < config_.stages; ++stage) fetch(stage, stage);
-    const int release_step = stretch.num_steps - kReleaseSteps - config_.stages + 1;
-    const auto query_at = prepare([&] {
-      if (release_step <= 0) ReleaseNextKernel();
-    });
+    const auto load_queries = [&](const auto& query_at) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = LaneIndex() / 4 + 8 * i;
-      const int query = min(OwnerOf(row).query, sequence.num_queries - 1);
-      attention.SetRow(i, row < live_rows ? query_at(row) : nullptr, sequence.VisibleKeys(params_, query));
+      for (int i = 0; i < 2; ++i) {
+        const int row = LaneIndex() / 4 + 8 * i;
+        const int query = min(OwnerOf(row).query, sequence.num_queries - 1);
+        attention.SetRow(i, row < live_rows ? query_at(row) : nullptr, sequence.VisibleKeys(params_, query));
+      }
+    };
+    // Behind the copies, the queries would arrive only after a whole ring of keys.
+    constexpr bool kHasQueries = std::is_null_pointer_v<Prepare>;
+    if constexpr (kHasQueries) load_queries([&](int row) { return Query(sequence, row); });
+#pragma unroll 1
+    for (int stage = 0; stage < config_.stages; ++stage) {
+      fetch(stage, stage);
+      if (kHasQueries && stage == max(stretch.num_steps - kReleaseSteps, 0)) ReleaseNextKernel();
+    }
+    const int release_step = stretch.num_steps - kReleaseSteps - config_.stages + 1;
+    if constexpr (!kHasQueries) {
+      load_queries(prepare([&] {
+        if (release_step <= 0) ReleaseNextKernel();
+      }));
     }
 
 #pragma unroll 1
