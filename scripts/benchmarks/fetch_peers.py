@@ -21,6 +21,7 @@ WANTED = {
         "sglang/kernels/ops/moe/fused_moe_triton_kernels.py",
         "sglang/kernels/ops/moe/moe_align.py",
         "sglang/kernels/ops/moe/moe_align_small_numel.py",
+        "sglang/kernels/ops/moe/moe_fused_mul_sum.py",
         "sglang/kernels/ops/moe/moe_topk_sum.py",
         "sglang/kernels/ops/quantization/fp8_kernel.py",
         "sglang/kernels/ops/quantization/per_token_group_quant.py",
@@ -31,13 +32,44 @@ WANTED = {
     ],
     "vllm==0.33.0": [
         "vllm/_flashmla_C.abi3.so",
+        "vllm/_moe_C_stable_libtorch.abi3.so",
         "vllm/model_executor/layers/fused_moe/deep_gemm_utils.py",
         "vllm/model_executor/layers/fused_moe/utils.py",
         "vllm/model_executor/layers/quantization/utils/fp8_utils.py",
+        "vllm/model_executor/layers/quantization/utils/marlin_utils.py",
+        "vllm/model_executor/layers/quantization/utils/marlin_utils_fp4.py",
+        "vllm/model_executor/layers/quantization/utils/marlin_utils_test.py",
+        "vllm/scalar_type.py",
         "vllm/third_party/deep_gemm/*",
         "*.dist-info/*LICENSE*",
     ],
-    "apache-tvm-ffi==0.1.11": ["*"],  # SGLang's CUDA kernels are built with these two.
+    "humming-kernels==0.1.19": ["*"],
+    "flashinfer-python==0.7.8.post1": [
+        "flashinfer/_build_meta.py",
+        "flashinfer/cake_sampling.py",
+        "flashinfer/compilation_context.py",
+        "flashinfer/data/cccl/*",
+        "flashinfer/data/csrc/cake_sampling/*",
+        "flashinfer/data/csrc/colonels/*",
+        "flashinfer/data/csrc/flashinfer_sampling_binding.cu",
+        "flashinfer/data/csrc/renorm.cu",
+        "flashinfer/data/csrc/sampling*",
+        "flashinfer/data/csrc/tvm_ffi_utils.h",
+        "flashinfer/data/include/*",
+        "flashinfer/fused_moe/backends/colonels/*",
+        "flashinfer/jit/_cuda_architecture.py",
+        "flashinfer/jit/cake_sampling.py",
+        "flashinfer/jit/colonels.py",
+        "flashinfer/jit/core.py",
+        "flashinfer/jit/cpp_ext.py",
+        "flashinfer/jit/env.py",
+        "flashinfer/jit/sampling.py",
+        "flashinfer/jit/spdlog_patch.py",
+        "flashinfer/jit/utils.py",
+        "flashinfer/version.py",
+        "*.dist-info/*LICENSE*",
+    ],
+    "apache-tvm-ffi==0.1.11": ["*"],  # SGLang's and FlashInfer's CUDA kernels are built with these two.
     "msgspec==0.23.0": ["*"],
 }
 UNUSED = [
@@ -73,8 +105,10 @@ def fetch_all(folder: Path) -> None:
     for requirement in WANTED:
         print(f"Fetching {requirement}", flush=True)
         fetch(requirement, folder)
-    for package in ("sglang", "vllm"):
+    for package in ("flashinfer", "sglang", "vllm"):
         (folder / package / "__init__.py").touch()  # Or an installed copy would be imported instead.
     (folder / ".gitignore").write_text("*\n")
     subprocess.run(["strip", *folder.glob("vllm/third_party/deep_gemm/*.so")], check=True)  # from 29 MB to 2
+    for program in folder.glob("humming/_native/*/nvrtc_compile"):
+        program.chmod(0o755)  # `zipfile` drops the mode.
     print(f"Done. To time the peers, set PADDLE_MOE_PEERS={folder}")

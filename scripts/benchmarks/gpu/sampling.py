@@ -31,13 +31,17 @@ def per_row(batch: int, value: float, dtype: str = "float32") -> paddle.Tensor:
     return paddle.full([batch], value, dtype)
 
 
+def count_calls(input_bytes: int) -> int:
+    return min(max(round(ROTATION_BYTES / input_bytes), 32), 256)  # A draw's time depends on its luck.
+
+
 def measure_rotating(
     make_rows: Callable[[], torch.Tensor],
     op: Callable[[paddle.Tensor], paddle.Tensor],
     check: Callable[[torch.Tensor, torch.Tensor], None],
 ) -> harness.Row:
     first = make_rows()
-    count = min(max(round(ROTATION_BYTES / first.nbytes), 32), 256)  # A draw's time depends on its luck.
+    count = count_calls(first.nbytes)
     inputs = [harness.to_paddle(first)] + [harness.to_paddle(make_rows()) for _ in range(count - 1)]
     calls = [functools.partial(op, rows) for rows in inputs]
     return harness.measure(calls, lambda out: check(first, harness.as_torch(out)))

@@ -11,7 +11,8 @@ from vllm.model_executor.layers.fused_moe.deep_gemm_utils import count_expert_nu
 from vllm.model_executor.layers.quantization.utils.fp8_utils import silu_mul_per_token_group_quant_fp8_colmajor
 from vllm.third_party import deep_gemm
 
-from benchmarks.peers import Experts, Operand, Weights
+from benchmarks.peers import Experts, Operand, Weights, fp8_weights
+from paddle_moe import MoEConfig
 
 MOST_MASKED_TOKENS = 512  # The masked layout has room for every token in every expert.
 
@@ -120,10 +121,13 @@ def _contiguous(
     return _gather(products, ids, shares, places)
 
 
-def variants(tokens: int, rows_per_expert: float) -> dict[str, Experts]:
+prepare = fp8_weights
+
+
+def variants(config: MoEConfig, weight_format: str, tokens: int) -> dict[str, Experts]:
     """The masked layout and the contiguous one, without the alignments that would be mostly padding."""
     layouts: dict[str, Experts] = {"contiguous, aligned to 64": functools.partial(_contiguous, 64)}
-    if rows_per_expert > 64:
+    if tokens * config.top_k / config.num_experts > 64:
         layouts["contiguous, aligned to 128"] = functools.partial(_contiguous, 128)
     if tokens <= MOST_MASKED_TOKENS:
         layouts["masked"] = _masked

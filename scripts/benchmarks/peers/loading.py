@@ -1,4 +1,4 @@
-"""Makes the files that `fetch_peers.py` took importable, by standing in for the rest of SGLang and vLLM."""
+"""Makes the files that `fetch_peers.py` took importable, by standing in for the rest of their packages."""
 
 import contextlib
 import functools
@@ -28,7 +28,10 @@ _ANSWERS = {
         fp8_dtype=_returning(torch.float8_e4m3fn), is_fp8_fnuz=_NO, simple_compile_backend="eager"
     ),
     "debug_kernel_api": lambda function: function,
+    "direct_register_custom_op": _returning(None),
+    "flashinfer_api": lambda function: function,
     "get_bool_env_var": _NO,
+    "get_device_capability": _returning((9, 0)),
     "get_exec": _returning(SimpleNamespace(moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False))),
     "get_moe_padding_size": _returning(0),
     "get_parallel": _returning(SimpleNamespace(tp_group=None)),
@@ -65,7 +68,7 @@ class _StandIns:
     """The last importer to be asked, so it sees only the modules that the folder lacks."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name.startswith(("sglang.", "vllm.")) and not name.startswith("vllm.third_party."):
+        if name.startswith(("flashinfer.", "sglang.", "vllm.")) and not name.startswith("vllm.third_party."):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
-from benchmarks.peers import Experts, Weights
+from benchmarks.peers import Experts, Weights, fp8_weights
+from paddle_moe import MoEConfig
 
 
 class Tile(NamedTuple):
@@ -65,7 +66,11 @@ def _experts(
     )
 
 
-def variants(tokens: int, rows_per_expert: float) -> dict[str, Experts]:
+prepare = fp8_weights
+
+
+def variants(config: MoEConfig, weight_format: str, tokens: int) -> dict[str, Experts]:
+    rows_per_expert = tokens * config.top_k / config.num_experts
     suitable = {16: rows_per_expert <= 16, 32: 16 <= rows_per_expert <= 32, 64: rows_per_expert >= 32}
     return {
         f"{rows} rows; up: {up}; down: {down}": functools.partial(_experts, rows, up, down)

@@ -9,7 +9,15 @@ ROOT = Path(__file__).resolve().parents[3]
 FOLDER = "docs/benchmarks"
 
 # By the second part of a case's name, the peers that `scripts/benchmark.py` can time.
-_TIMED_PEERS = {"triton": "SGLang Triton", "deepgemm": "DeepGEMM", "flashmla": "FlashMLA"}
+_TIMED_PEERS = {
+    "triton": "SGLang Triton",
+    "deepgemm": "DeepGEMM",
+    "flashmla": "FlashMLA",
+    "humming": "Humming",
+    "marlin": "Marlin",
+    "colonels": "FlashInfer Colonels",
+    "flashinfer": "FlashInfer",
+}
 
 Rows = dict[str, dict[str, Any]]
 
