@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import paddle
 import torch
 import torch.nn.functional as F
 
-from benchmarks.gpu.harness import H100, H100_BF16, Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.harness import H100, H100_BF16, Case, Row, as_torch, measure, release_memory, to_paddle
 from benchmarks.gpu.untuned import (
     EXPERTS,
     HIDDEN,
@@ -84,18 +83,11 @@ def _copies(config: MoEConfig, name: str, backend: str) -> list[FusedMoE]:
     return []
 
 
-def _release_memory() -> None:
-    """Graphs allocate from pools of their own, so they cannot use what earlier models left in the caches."""
-    gc.collect()
-    paddle.device.empty_cache()
-    torch.cuda.empty_cache()
-
-
 def _layers(config: MoEConfig, count: int, name: str = "fp8", backend: str = "auto") -> list[FusedMoE]:
     layers, hidden = _copies(config, name, backend), config.hidden_size
     width, shared_width = config.intermediate_size, config.shared_intermediate_size
     if not layers:
-        _release_memory()
+        release_memory()
     while len(layers) < count:
         # ERNIE's routers are float32, and the others' bf16.
         router = _normal(

@@ -1,5 +1,6 @@
 """What the benchmarks share. PyTorch makes the large inputs and the references, in Paddle's memory."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -26,6 +27,13 @@ def share_stream() -> None:
     """Put PyTorch's work on Paddle's stream, so that neither has to wait for the other."""
     stream = paddle.device.current_stream().stream_base
     torch.cuda.set_stream(torch.cuda.ExternalStream(stream.raw_stream))
+
+
+def release_memory() -> None:
+    """Paddle, PyTorch and each graph have pools of their own, and none can use what another has cached."""
+    gc.collect()
+    paddle.device.empty_cache()
+    torch.cuda.empty_cache()
 
 
 def as_torch(tensor: paddle.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Whole models with random weights, by the wall clock. docs/benchmarks/README.md has the method."""
 
 import functools
-import gc
 import json
 import math
 import tempfile
@@ -15,7 +14,7 @@ import paddle
 import safetensors.torch
 import torch
 
-from benchmarks.gpu.harness import Case, Row, to_paddle
+from benchmarks.gpu.harness import Case, Row, release_memory, to_paddle
 from benchmarks.models import MODELS, QWEN
 from paddle_moe import CausalLM, Completion, ops
 from paddle_moe.models import speed
@@ -28,9 +27,7 @@ _held: dict[tuple[str, str, bool], CausalLM] = {}
 
 def drop_model() -> None:
     _held.clear()
-    gc.collect()
-    paddle.device.empty_cache()
-    torch.cuda.empty_cache()
+    release_memory()
 
 
 def model_of(name: str, weight_format: str = "fp8", invariant: bool = False) -> CausalLM:

@@ -121,7 +121,11 @@ def _forward(ranks: int, tokens: int, capacity: int | None) -> Row:
         shared = fused_moe.apply_expert(as_torch(x)[rows].float(), list(map(as_torch, tensors)))[0]
         _assert_close(as_torch(y)[rows], as_torch(routed)[rows] + shared)
 
-    with mock.patch.multiple(collectives, all_to_all=lambda rows, *_: rows, gather_on_host=lambda *_: table):
+    # The table of counts is known, so the host waits for nothing and a graph can be captured without `capacity`.
+    with (
+        mock.patch.multiple(collectives, all_to_all=lambda rows, *_: rows, gather_on_host=lambda *_: table),
+        mock.patch.object(paddle.base.core, "is_cuda_graph_capturing", lambda: False),
+    ):
         row = measure([functools.partial(layer.__call__, x, capacity)], check)
     return row | {"messages": ranks * capacity if capacity else int(table[0].sum())}
 

@@ -27,10 +27,13 @@ def run(prefixes: Sequence[str], out: Path | None) -> int:
     cases = {case.name: case for case in all_cases()}
     rows = {row["name"]: row for row in json.loads(out.read_text())} if out and out.exists() else {}
     harness.share_stream()
-    failures = 0
+    failures, last_family = 0, ""
     # These come from the H100's limits and from Hopper's plans.
     left_out = () if "H100" in torch.cuda.get_device_name() else ("floor_us", "scratch_mb")
     for case in map(cases.__getitem__, choose(cases, prefixes)):
+        if (family := case.name.partition("/")[0]) != last_family:
+            harness.release_memory()
+            last_family = family
         torch.manual_seed(0)
         try:
             rows[case.name] = {
