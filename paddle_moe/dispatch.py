@@ -104,12 +104,15 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     @unified
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
+        tracer = set_eval_frame(None)  # It would otherwise trace the steps of an eager call, and skip their checks.
         try:
             return function(*args, **options)
         except ValueError as error:
             if not paddle.in_dynamic_mode():
                 SotExtraInfo(need_breakgraph=True).attach(error)
             raise
+        finally:
+            set_eval_frame(tracer)
 
     vars(call)["__signature__"] = inspect.signature(function)  # `to_static` does not look through wrappers.
     return call

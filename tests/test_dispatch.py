@@ -44,12 +44,21 @@ def test_an_op_without_outputs_takes_inputs_that_need_gradients(nothing):
     assert seen == [x]
 
 
-@pytest.mark.parametrize("name", ["swiglu", "per_token_quant"])
-def test_to_static_takes_a_function_whose_widths_change(name):
-    def call(x):
-        return ops.swiglu(x) if name == "swiglu" else ops.per_token_quant(x, 128)[1]
-
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ops.swiglu(x),
+        lambda x: ops.per_token_quant(x, 128)[1],
+        lambda x: ops.rms_norm(x, x[0].astype("float32"), 1e-6),
+        lambda x: ops.moe_topk_select(x.astype("float32"), None, 2, True, False)[1],
+        lambda x: ops.sample_from_logits(x, 0.0),
+        lambda x: ops.flash_attention(*[x.reshape([1, x.shape[0], -1, 64])] * 3)[0],
+    ],
+    ids=["swiglu", "per_token_quant", "rms_norm", "moe_topk_select", "sample_from_logits", "flash_attention"],
+)
+def test_to_static_takes_a_function_whose_widths_change(call):
     traced = paddle.jit.to_static(call, full_graph=False, backend=None)
-    for blocks in 1, 2, 3:
+    for blocks in 1, 2, 3, 2:
         x = paddle.randn([3 + blocks, 128 * blocks]).astype("bfloat16")
-        assert (traced(x).astype("float32") == call(x).astype("float32")).all()
+        actual, expected = (each(x).astype("float32") for each in (traced, call))
+        assert actual.shape == expected.shape and (actual == expected).all()
