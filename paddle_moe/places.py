@@ -105,8 +105,6 @@ def eagerly() -> AbstractContextManager[None]:
 
 def moved(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
     """`tensor` on `place`, copied only if it is elsewhere."""
-    if tensor._place_str == str(place):  # `to` takes about 20 us to find that out.
-        return tensor.detach()
     # Paddle empties the tensor that it moves off a nearly full GPU. After a copy that does not block, it frees the
     # source on a thread that can deadlock with Python's.
     return tensor.detach().to(place, blocking=True)

@@ -127,4 +127,6 @@ def _gate_first(stack: paddle.Tensor) -> paddle.Tensor:
 
 
 def here(tensor: paddle.Tensor) -> paddle.Tensor:
-    return places.moved(tensor, places.default_place())
+    place = places.default_place()
+    # An update has hundreds of tensors, and Paddle takes about 20 us to find that one need not move.
+    return tensor if tensor._place_str == str(place) else places.moved(tensor, place)
