@@ -15,7 +15,7 @@ from paddle_moe.formats.groups import GROUP
 
 KNOWN = (
     f"floats, FP8 (in blocks of {BLOCK} x {BLOCK}, by channel or by tensor), NVFP4, MXFP4, or integers of 4 or 8 bits "
-    "from AWQ, GPTQ or compressed-tensors"
+    "from AWQ, GPTQ, compressed-tensors or FastDeploy (WINT4, WINT8)"
 )
 
 Tensors = tuple[paddle.Tensor, ...]
@@ -38,6 +38,7 @@ class Part(NamedTuple):
         convert: Takes it as [out, in], with FP8 and int8 viewed as uint8, and its stored dtype.
         transposed: Whether it is [in, out] in a checkpoint whose float matrices are not.
         run: If its rows are stored in runs, along one more axis, how many entries each has.
+        tiled: Whether it is [out, in] in every checkpoint, with the entries of neighbouring rows mixed.
     """
 
     suffix: str
@@ -46,6 +47,7 @@ class Part(NamedTuple):
     convert: Callable[[paddle.Tensor, paddle.dtype], paddle.Tensor] = _as_stored
     transposed: bool = False
     run: int = 0
+    tiled: bool = False
 
 
 class Encoding(NamedTuple):

@@ -19,7 +19,7 @@ _WORDS = (paddle.int32,)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight output channels
 
 
-def _on_host(array: np.ndarray) -> paddle.Tensor:
+def on_host(array: np.ndarray) -> paddle.Tensor:
     return paddle.to_tensor(np.ascontiguousarray(array), place=paddle.CPUPlace())
 
 
@@ -37,12 +37,12 @@ def _bytes(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
 
 def _awq_codes(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
     codes = _unpack_rows(words, 4, _AWQ_ORDER)
-    return _on_host(codes[:, 0::2] | codes[:, 1::2] << 4)
+    return on_host(codes[:, 0::2] | codes[:, 1::2] << 4)
 
 
 def _zero_points(suffix: str, bits: int, group: int | None, order: Sequence[int] = (), offset: int = 0) -> Part:
     def convert(words: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
-        return _on_host(_unpack_rows(words, bits, order or range(32 // bits), offset))
+        return on_host(_unpack_rows(words, bits, order or range(32 // bits), offset))
 
     return Part(suffix, _WORDS, (32 // bits, group), convert)
 
@@ -57,7 +57,7 @@ def _group_indices(group: int | None) -> Part:
     return Part("g_idx", (paddle.int32, paddle.int64), (None, 1), check)
 
 
-def _assemble(
+def assemble_groups(
     bits: int,
     group: int | None,
     shape: tuple[int, int],
@@ -72,7 +72,7 @@ def _assemble(
     points = np.full(scales.shape, 1 << bits - 1, "uint8") if zeros is None else zeros.numpy()[:rows]
     values = scales.contiguous().numpy()
     values, *of_rows = _in_fp16(values) if is_int4 else [values]
-    return codes[:, : depth * bits // 8], *map(_on_host, (values[:, groups], *of_rows, points[:, groups]))
+    return codes[:, : depth * bits // 8], *map(on_host, (values[:, groups], *of_rows, points[:, groups]))
 
 
 def _in_fp16(scales: np.ndarray) -> list[np.ndarray]:
@@ -91,11 +91,11 @@ def _kind(bits: int, group: int | None) -> str:
 
 
 def _signed(shape: tuple[int, int], codes: paddle.Tensor, scales: paddle.Tensor) -> Tensors:
-    return _on_host((codes.numpy()[:, : shape[1]] ^ 0x80).view("int8")), scales
+    return on_host((codes.numpy()[:, : shape[1]] ^ 0x80).view("int8")), scales
 
 
 def _encoding(bits: int, group: int | None, *parts: Part) -> Encoding:
-    return Encoding(_kind(bits, group), parts, assemble=functools.partial(_assemble, bits, group))
+    return Encoding(_kind(bits, group), parts, assemble=functools.partial(assemble_groups, bits, group))
 
 
 def _transposed(bits: int, group: int | None, codes: Part, *others: Part) -> Encoding:

@@ -1,7 +1,8 @@
 """Finds the tensors of one matrix in a checkpoint, and reads them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import paddle
@@ -105,7 +106,9 @@ class StoredMatrix:
     def read(self, index: int | None = None) -> Matrix:
         """Read the matrix. Its codes are views of the stored tensors."""
         parts = self._encoding.parts
-        tensors = self._encoding.assemble(self._shape, *(self._read(part, index) for part in parts))
+        stored = [self._read(part, index) for part in parts]
+        with self._blaming(parts[0]):
+            tensors = self._encoding.assemble(self._shape, *stored)
         return Matrix(self._where(parts[0]), self.kind, self._shape, tensors)
 
     @property
@@ -122,13 +125,23 @@ class StoredMatrix:
         name = self._sources[part.suffix].name
         return f"{self._weights.where(name)}: {name}"
 
+    @contextlib.contextmanager
+    def _blaming(self, part: Part) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self._where(part)} {error}") from error
+
+    def _is_in_out(self, part: Part) -> bool:
+        return self._sources[part.suffix].in_out != part.transposed and not part.tiled
+
     def _grid(self, part: Part) -> list[int]:
         rows, columns = self._shape
         return grid((rows if self._sources[part.suffix].half is None else 2 * rows, columns), part.cell)
 
     def _shapes(self, part: Part) -> list[list[int]]:
         source, entries = self._sources[part.suffix], self._grid(part)
-        shapes = [entries[::-1] if source.in_out != part.transposed else entries]
+        shapes = [entries[::-1] if self._is_in_out(part) else entries]
         if part.run:
             shapes = [[entries[0], entries[1] // part.run, part.run]]
         if None in part.cell:  # Tools may leave out any axis along which a single entry covers the whole matrix.
@@ -158,18 +171,16 @@ class StoredMatrix:
         tensor = tensor[index] if source.count_stacked else tensor
         if None in part.cell or part.run:
             tensor = tensor.reshape(self._grid(part))
-        elif source.in_out != part.transposed:
+        elif self._is_in_out(part):
             tensor = tensor.T
         if source.half is not None and step and source.interleaved:
-            if step > 1:
+            if step > 1 or part.tiled:
                 raise ValueError(f"{self._where(part)} covers several rows, but gate and up rows are interleaved")
             tensor = tensor[source.half :: 2]
         elif source.half is not None and step:
             tensor = tensor[source.half * rows // step : (source.half + 1) * rows // step]
-        try:
+        with self._blaming(part):
             return part.convert(tensor, stored.dtype)
-        except ValueError as error:
-            raise ValueError(f"{self._where(part)} {error}") from error
 
 
 def read_linear(weights: Weights, name: str, shape: Sequence[int], in_out: bool = False) -> Matrix:

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from paddle_moe.checkpoints import encodings, integers
+from paddle_moe.checkpoints import encodings, integers, weight_only
 from paddle_moe.checkpoints.encodings import KNOWN, Encoding
 from paddle_moe.checkpoints.families import nested_settings
 from paddle_moe.checks import FP8, check_int
@@ -87,6 +87,19 @@ def _modelopt(config: Settings) -> list[Encoding]:
     return []
 
 
+def _fastdeploy(config: Settings) -> list[Encoding]:
+    """FastDeploy has keys of its own in place of quant_method."""
+    kinds = ("block_wise_fp8", *weight_only.BITS)
+    _require(config, "moe_quant_type", kinds)
+    if isinstance(config.get("quantization"), str):  # ModelOpt may have an object here.
+        _require(config, "quantization", (*kinds, "mix_quant", "kvcache"))
+    named = [config.get(key) for key in ("quantization", "moe_quant_type", "image_moe_quant_type", "dense_quant_type")]
+    found = [each for name, bits in weight_only.BITS.items() if name in named for each in weight_only.encodings(bits)]
+    if found and not config.get("is_permuted", True):
+        raise _refusal("WINT4 or WINT8 without is_permuted")
+    return found
+
+
 # For each quant_method, a function that returns the encodings which only its config can describe.
 _METHODS: dict[str, Callable[[Settings], list[Encoding]]] = {
     "fp8": lambda config: [],
@@ -113,9 +126,6 @@ def encodings_of(settings: Settings) -> list[Encoding]:
     _require(config, "scale_fmt", ("float", "ue8m0"))
     _require(config, "weight_block_size", ([BLOCK, BLOCK],))
     _require(config, "transform_config", ())  # rotations of the activations
-    _require(config, "moe_quant_type", ("block_wise_fp8",))  # FastDeploy's
-    if isinstance(config.get("quantization"), str):  # FastDeploy's method. ModelOpt may have an object here.
-        _require(config, "quantization", ("block_wise_fp8", "mix_quant", "kvcache"))
     has_blocks, is_ue8m0 = bool(config.get("weight_block_size")), config.get("scale_fmt") == "ue8m0"
     _require(config, "activation_scheme", ("dynamic",) if has_blocks else ("dynamic", "static"))
     found = [
@@ -125,7 +135,8 @@ def encodings_of(settings: Settings) -> list[Encoding]:
         encodings.block_fp8("quant_weight", "weight_scale", is_ue8m0),
         *(encodings.block_fp8("weight", scales, is_ue8m0) for scales in ("weight_scale_inv", "weight_scale", "scale")),
         *encodings.by_channel(FP8, "weight_scale"),
-        *encodings.by_channel(paddle.int8, "weight_scale"),
+        # WINT8 may have the names and shapes of plain int8, so only the config tells them apart.
+        *(_fastdeploy(config) or encodings.by_channel(paddle.int8, "weight_scale")),
         *_METHODS[config.get("quant_method") or "fp8"](config),
         encodings.mxfp4("weight_packed", "weight_scale"),
     ]
