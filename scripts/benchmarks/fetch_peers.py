@@ -41,8 +41,11 @@ WANTED = {
         "vllm/model_executor/layers/quantization/utils/marlin_utils_test.py",
         "vllm/scalar_type.py",
         "vllm/third_party/deep_gemm/*",
+        "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so",
+        "vllm/vllm_flash_attn/flash_attn_interface.py",
         "*.dist-info/*LICENSE*",
     ],
+    "fa3-fwd==0.0.3": ["fa3_fwd/*", "*.dist-info/METADATA"],
     "humming-kernels==0.1.19": ["*"],
     "flashinfer-python==0.7.8.post1": [
         "flashinfer/_build_meta.py",

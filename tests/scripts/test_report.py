@@ -50,6 +50,25 @@ def test_the_pages_show_what_was_measured_and_nothing_else(update, tmp_path):
     assert "Fastest" not in readme and not list(tmp_path.glob("docs/benchmarks/*.png"))
 
 
+def test_only_a_peer_with_our_rows_mark_counts_as_timed_in_the_same_run(update):
+    rows = [
+        {"name": "attention/a", "us": 10, "run": "second"},
+        {"name": "peer/fa3/attention/a", "us": 12, "run": "first"},
+        {"name": "peer/cudnn/attention/a", "us": 15, "run": "second"},
+        {"name": "peer/fa2/attention/a", "us": 30, "run": "second"},
+        {"name": "attention/b", "us": 10},
+        {"name": "peer/fa3/attention/b", "us": 12},
+    ]
+    readme, _, tables = update(rows)
+    assert "| FlashAttention-3 | 2 | 1.20x | 1.20x | 1.50x in 1 of 2 |" in readme
+    assert "| a | 10.0 | FlashAttention-3 | 12.0 | 1.20x | cuDNN: 15.0 us, 1.50x |" in tables
+    assert "| b | 10.0 | FlashAttention-3 | 12.0 | 1.20x |  |" in tables
+
+    rows[0]["run"] = "latest-run"
+    readme, _, tables = update(rows)
+    assert "same run" not in readme + tables and "latest-run" not in tables
+
+
 def test_the_check_names_an_outdated_page_or_plot_and_changes_nothing(update, tmp_path):
     rows, plot = [{"name": f"{DECODE}/1", "us": 1200}], tmp_path / "docs/benchmarks/models.png"
     pages, old_plot = update(rows), plot.read_bytes()

@@ -14,6 +14,8 @@ from paddle_moe import PagedAttention, ops
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 64
 FP8_SCALE = 1 / 64
+PREFILLS = {f"attention/prefill/{batch}x{n}": (batch, n) for batch, n in ((16, 1024), (4, 4096), (1, 16384))}
+DECODES = {f"attention/decode/{batch}x{n}": (batch, n) for batch in (1, 16, 128) for n in (1024, 8192)}
 
 
 def random_tensor(*shape: int) -> paddle.Tensor:
@@ -72,9 +74,16 @@ def _caches(lengths: Sequence[int], is_fp8: bool, shuffled: bool = True) -> list
     return [_Cache(table, sum(counts), is_fp8) for _ in range(_rotation(num_bytes))]
 
 
-def _repeated(calls: list[Any], num_bytes: int) -> list[Any]:
-    """Enough rounds of `calls`, each of which moves `num_bytes`, that starting the graph and the flush do not count."""
-    return calls * -(-min(max(16_000_000_000 // num_bytes, 4), 192) // len(calls))
+def decode_turns(cache_bytes: int) -> list[int]:
+    """Which cache each call of a graph reads, in enough rounds that starting the graph and the flush do not count."""
+    caches = _rotation(cache_bytes)
+    return list(range(caches)) * -(-min(max(16_000_000_000 // cache_bytes, 4), 192) // caches)
+
+
+def prefill_turns(tokens: int) -> list[int]:
+    """Which set of inputs each call of a graph reads. More than four calls would meet the power limit."""
+    sets = _rotation(tokens * (HEADS + KV_HEADS) * HEAD_DIM * 4)
+    return list(range(sets)) * -(-4 // sets)
 
 
 def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) -> harness.Row:
@@ -90,13 +99,13 @@ def decode(lengths: Sequence[int], is_fp8: bool = False, shuffled: bool = True) 
             check_query(harness.as_torch(out)[i], harness.as_torch(queries[0])[i], *caches[0].read(i, lengths[i]))
 
     calls = [functools.partial(call, q, cache) for q, cache in zip(queries, caches, strict=True)]
-    return harness.measure(_repeated(calls, caches[0].num_bytes), check)
+    return harness.measure([calls[turn] for turn in decode_turns(caches[0].num_bytes)], check)
 
 
 def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
+    turns = prefill_turns(batch * length)
     sets = [
-        [random_tensor(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
-        for _ in range(_rotation(batch * length * (HEADS + KV_HEADS) * HEAD_DIM * 4))
+        [random_tensor(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)] for _ in set(turns)
     ]
 
     def check(outputs: tuple[paddle.Tensor, None]) -> None:
@@ -105,8 +114,7 @@ def prefill(batch: int, length: int, backend: str = "auto") -> harness.Row:
             check_query(out[i % batch, end - 1], q[i % batch, end - 1], k[i % batch, :end], v[i % batch, :end])
 
     calls = [functools.partial(ops.flash_attention, q, k, v, causal=True, backend=backend) for q, k, v in sets]
-    # As many calls as the peers had in a replay, since a longer one meets the power limit.
-    return harness.measure(calls * -(-4 // len(calls)), check)
+    return harness.measure([calls[turn] for turn in turns], check)
 
 
 def layer_step(cached: Sequence[int], new: Sequence[int], is_fp8: bool = False) -> harness.Row:
@@ -180,11 +188,10 @@ def cases() -> Iterator[harness.Case]:
     def case(name: str, function: Any, *args: Any) -> harness.Case:
         return harness.Case(name, functools.partial(function, *args))
 
-    for batch, length in ((16, 1024), (4, 4096), (1, 16384)):
-        yield case(f"attention/prefill/{batch}x{length}", prefill, batch, length)
-    for batch in (1, 16, 128):
-        for length in (1024, 8192):
-            yield case(f"attention/decode/{batch}x{length}", decode, [length] * batch)
+    for name, (batch, length) in PREFILLS.items():
+        yield case(name, prefill, batch, length)
+    for name, (batch, length) in DECODES.items():
+        yield case(name, decode, [length] * batch)
     for batch, length in ((16, 8192), (128, 1024), (128, 8192)):
         yield case(f"attention-extra/decode-fp8/{batch}x{length}", decode, [length] * batch, True)
         yield case(f"attention-extra/decode-blocks-in-order/{batch}x{length}", decode, [length] * batch, False, False)

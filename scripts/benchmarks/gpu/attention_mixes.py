@@ -30,19 +30,34 @@ class Heads(NamedTuple):
     value_dim: int = 128
 
 
-@functools.cache
-def _pool(which: str) -> paddle.Tensor:
-    return random_tensor(POOL_VALUES)
+WIDE, NARROW = Heads(32, 4), Heads(8, 1)
+# The heads, the number of sequences, and the new and the cached tokens of each.
+EXTENDS = {
+    "attention-extend/32-4/9+32768": (WIDE, 1, 9, 32768),
+    "attention-extend/8-1/9+131072": (NARROW, 1, 9, 131072),
+    "attention-extend/32-4/128+32768": (WIDE, 1, 128, 32768),
+    "attention-extend/8-1/512+131072": (NARROW, 1, 512, 131072),
+    "attention-extend/32-4/1024x8+0": (WIDE, 1024, 8, 0),
+}
+
+
+@harness.kept
+def _pools() -> dict[str, paddle.Tensor]:
+    return {which: random_tensor(POOL_VALUES) for which in "kv"}
 
 
 def _cache(which: str, heads: int, dim: int) -> paddle.Tensor:
     block = BLOCK_SIZE * heads * dim
-    return _pool(which)[: POOL_VALUES // block * block].reshape([-1, BLOCK_SIZE, heads, dim])
+    return _pools()[which][: POOL_VALUES // block * block].reshape([-1, BLOCK_SIZE, heads, dim])
+
+
+def count_calls(work: roofline.Work) -> int:
+    return min(max(int(1500 / harness.H100_BF16.floor_us(work)[0]), 4), 32)
 
 
 def _tables(lengths: Sequence[int], num_blocks: int, work: roofline.Work) -> list[paddle.Tensor]:
     """One for each call. They go on through the shuffled blocks, so that no call finds its keys in L2."""
-    calls = min(max(int(1500 / harness.H100_BF16.floor_us(work)[0]), 4), 32)
+    calls = count_calls(work)
     counts = -(-torch.tensor(lengths, device="cuda") // BLOCK_SIZE)
     columns, order = torch.arange(int(counts.max()), device="cuda"), torch.randperm(num_blocks, device="cuda")
     places, total = (counts.cumsum(0) - counts)[:, None] + columns, int(counts.sum())
@@ -75,14 +90,16 @@ def _scores(new: Sequence[int], cached: Sequence[int]) -> float:
     return sum(count * (old + (count + 1) / 2) for count, old in zip(new, cached, strict=True))
 
 
+def extend_work(heads: Heads, new: Sequence[int], cached: Sequence[int]) -> roofline.Work:
+    width, keys = heads.dim + heads.value_dim, sum(new) + sum(cached)
+    return roofline.Work(2 * width * (sum(new) * heads.q + keys * heads.kv), 2 * width * heads.q * _scores(new, cached))
+
+
 def extend(heads: Heads, new: Sequence[int], cached: Sequence[int], promises: bool = True, **options: Any) -> Workload:
     """Unless it `promises`, the call does not say how many queries a sequence has at most."""
     lengths = [count + old for count, old in zip(new, cached, strict=True)]
     k, v = _cache("k", heads.kv, heads.dim), _cache("v", heads.kv, heads.value_dim)
-    width = heads.dim + heads.value_dim
-    work = roofline.Work(
-        2 * width * (sum(new) * heads.q + sum(lengths) * heads.kv), 2 * width * heads.q * _scores(new, cached)
-    )
+    work = extend_work(heads, new, cached)
     v, tables = v[: len(k)], _tables(lengths, len(k), work)
     starts = [indices([0, *itertools.accumulate(counts)]) for counts in (new, lengths)]
     queries, longest = [random_tensor(sum(new), heads.q, heads.dim) for _ in tables], max(new) if promises else 1 << 20
@@ -158,21 +175,19 @@ def cases() -> Iterator[harness.Case]:
     def case(name: str, make: Callable[..., Workload], *args: Any, **options: Any) -> harness.Case:
         return harness.Case(name, lambda: make(*args, **options).row())
 
-    wide, narrow = Heads(32, 4), Heads(8, 1)
-    for heads, new, cached in (wide, 9, 32768), (narrow, 9, 131072), (wide, 128, 32768), (narrow, 512, 131072):
-        yield case(f"attention-extend/{heads.q}-{heads.kv}/{new}+{cached}", extend, heads, [new], [cached])
-    yield case("attention-extend/32-4/1024x8+0", extend, wide, [8] * 1024, [0] * 1024)
+    for name, (heads, count, new, cached) in EXTENDS.items():
+        yield case(name, extend, heads, [new] * count, [cached] * count)
     yield case("attention-mixes/32-32/128x64+0", extend, Heads(32, 32), [64] * 128, [0] * 128)
-    yield case("attention-mixes/32-4/3+131072,512+0", extend, wide, [3, 512], [131072, 0])
+    yield case("attention-mixes/32-4/3+131072,512+0", extend, WIDE, [3, 512], [131072, 0])
     yield case("attention-mixes/heads-of-256/4x4096+0", extend, Heads(16, 4, 256, 256), [4096] * 4, [0] * 4)
     yield case("attention-mixes/heads-of-192/4x4096+0", extend, Heads(16, 16, 192), [4096] * 4, [0] * 4)
     for (count, new, cached), invariant in itertools.product(
         [(8, 1, 1024), (8, 1, 8192), (128, 1, 2048), (4, 4096, 0)], (False, True)
     ):
         name = f"attention-mixes/{'invariant' if invariant else 'default'}/{count}x{new}+{cached}"
-        yield case(name, extend, wide, [new] * count, [cached] * count, batch_invariant=invariant)
+        yield case(name, extend, WIDE, [new] * count, [cached] * count, batch_invariant=invariant)
     for heads, keys, others in itertools.product(
-        [Heads(8, 8), Heads(20, 4), narrow, Heads(64, 4)], (1024, 16384, 131072), (0, 31)
+        [Heads(8, 8), Heads(20, 4), NARROW, Heads(64, 4)], (1024, 16384, 131072), (0, 31)
     ):
         name = f"attention-sweep/{heads.q}-{heads.kv}/{keys}{',31x1+1024' if others else ''}"
         yield harness.Case(name, functools.partial(sweep, heads, keys, others))

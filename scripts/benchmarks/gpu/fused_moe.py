@@ -10,7 +10,7 @@ import paddle
 import torch
 import torch.nn.functional as F
 
-from benchmarks.gpu.harness import H100, H100_BF16, Case, Row, as_torch, measure, release_memory, to_paddle
+from benchmarks.gpu.harness import H100, H100_BF16, Case, Row, as_torch, kept, measure, release_memory, to_paddle
 from benchmarks.gpu.untuned import (
     EXPERTS,
     HIDDEN,
@@ -78,7 +78,7 @@ def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> paddle.Tensor:
     return values
 
 
-@functools.lru_cache(maxsize=1)
+@kept
 def _copies(config: MoEConfig, name: str, backend: str) -> list[FusedMoE]:
     return []
 
@@ -113,6 +113,8 @@ def draw_routing(config: MoEConfig, tokens: int, skew: str = "uniform") -> tuple
         merits = merits[:1].expand(tokens, -1)
     elif skew == "one-at-4x":
         merits[:, 0] = (merits[:, 0] < 4 * config.top_k / config.num_experts) * 3.0 - 1
+    elif skew == "zipf":  # The nth most popular expert is drawn with a weight of 1 / n.
+        merits = merits.log() * (torch.randperm(config.num_experts, device="cuda") + 1)
     return merits.topk(config.top_k).indices, torch.rand(tokens, config.top_k, device="cuda").softmax(dim=1)
 
 
@@ -231,6 +233,18 @@ def _weight_bytes(name: str) -> float:
     return WEIGHT_BYTES[name.partition("_")[0]]
 
 
+def floor_us(config: MoEConfig, tokens: int, touched: float, whole: bool, name: str) -> float:
+    return _limits(name).floor_us(roofline.layer_work(config, tokens, touched, whole, _weight_bytes(name)))[0]
+
+
+def plan(config: MoEConfig, tokens: int, whole: bool, name: str, backend: str = "auto") -> dict[str, Any]:
+    widths = config.hidden_size, config.intermediate_size, config.shared_intermediate_size * whole
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    return extension.kernels().moe_plan(
+        tokens, config.top_k, config.num_experts, *widths, FORMATS[name].encoding, backend == "portable", sms
+    )
+
+
 def rotate_layers(
     config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "auto"
 ) -> list[FusedMoE]:
@@ -247,7 +261,7 @@ def rotate_layers(
 def _run(
     config: MoEConfig, tokens: int, skew: str = "uniform", whole: bool = False, name: str = "fp8", backend: str = "auto"
 ) -> Row:
-    count, layers = config.num_experts, rotate_layers(config, tokens, skew, whole, name, backend)
+    layers = rotate_layers(config, tokens, skew, whole, name, backend)
     calls, inputs = [], []
     for call, layer in enumerate(layers):
         x = to_paddle(torch.randn(tokens, config.hidden_size, device="cuda").bfloat16())
@@ -261,13 +275,9 @@ def _run(
         assert torch.equal(as_torch(y), as_torch(calls[0]())), "the eager call gave other bits"
 
     touched = sum(len(ids.unique()) for _, ids, _ in inputs) / len(inputs)
-    shape = config.top_k, count, config.hidden_size, config.intermediate_size, config.shared_intermediate_size * whole
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    plan = extension.kernels().moe_plan(tokens, *shape, FORMATS[name].encoding, backend == "portable", sms)
-    work = roofline.layer_work(config, tokens, touched, whole, _weight_bytes(name))
     return measure(calls, check, flush_cache=False) | {
-        "floor_us": round(_limits(name).floor_us(work)[0], 1),
-        "scratch_mb": round(plan["scratch_bytes"] / 1e6, 1),
+        "floor_us": round(floor_us(config, tokens, touched, whole, name), 1),
+        "scratch_mb": round(plan(config, tokens, whole, name, backend)["scratch_bytes"] / 1e6, 1),
     }
 
 

@@ -1,10 +1,11 @@
 """What the benchmarks share. PyTorch makes the large inputs and the references, in Paddle's memory."""
 
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import paddle
 import torch
@@ -16,11 +17,15 @@ Row = dict[str, Any]
 H100 = roofline.Limits(3.18e6, 1487e6)  # measured: a plain read, and a dense FP8 product
 H100_BF16 = H100._replace(flops_per_us=783e6)
 
+Maker = TypeVar("Maker", bound=Callable[..., Any])
+_kept: list[Any] = []
+
 
 @dataclass(frozen=True)
 class Case:
     name: str
     run: Callable[[], Row]  # Makes its inputs only when it is chosen.
+    module: str = ""  # The runner fills it in.
 
 
 def share_stream() -> None:
@@ -34,6 +39,18 @@ def release_memory() -> None:
     gc.collect()
     paddle.device.empty_cache()
     torch.cuda.empty_cache()
+
+
+def kept(make: Maker) -> Maker:
+    """Keeps the last inputs that `make` made for the cases that follow, until `drop_inputs`."""
+    _kept.append(functools.lru_cache(maxsize=1)(make))
+    return cast(Maker, _kept[-1])
+
+
+def drop_inputs() -> None:
+    for cache in _kept:
+        cache.cache_clear()
+    release_memory()
 
 
 def as_torch(tensor: paddle.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ import paddle
 import safetensors.torch
 import torch
 
-from benchmarks.gpu.harness import Case, Row, release_memory, to_paddle
+from benchmarks.gpu.harness import Case, Row, drop_inputs, kept, to_paddle
 from benchmarks.models import MODELS, QWEN
 from paddle_moe import CausalLM, Completion, ops
 from paddle_moe.models import speed
@@ -22,25 +22,23 @@ from paddle_moe.models import speed
 BATCHES, PREFILLS = (1, 8, 32, 128), (2048, 8192)
 REQUESTS, LOADED_LAYERS = 1000, 4
 
-_held: dict[tuple[str, str, bool], CausalLM] = {}
 
-
-def drop_model() -> None:
-    _held.clear()
-    release_memory()
+@kept
+def _held() -> dict[tuple[str, str, bool], CausalLM]:
+    return {}
 
 
 def model_of(name: str, weight_format: str = "fp8", invariant: bool = False) -> CausalLM:
     """It is kept for the next case. Projections are in FP8 unless the experts are in bf16, and the head in bf16."""
-    if (name, weight_format, invariant) not in _held:
-        drop_model()
+    if (name, weight_format, invariant) not in _held():
+        drop_inputs()
         with tempfile.TemporaryDirectory() as folder:
             quantization = {} if weight_format == "bf16" else {"quantization_config": {"quant_method": "fp8"}}
             Path(folder, "config.json").write_text(json.dumps(MODELS[name] | quantization))
-            _held[name, weight_format, invariant] = CausalLM.from_config(
+            _held()[name, weight_format, invariant] = CausalLM.from_config(
                 folder, weight_format, batch_invariant=invariant
             )
-    return _held[name, weight_format, invariant]
+    return _held()[name, weight_format, invariant]
 
 
 def check(model: CausalLM, completion: Completion) -> None:
@@ -112,14 +110,14 @@ def update(stacked: bool) -> Row:
         model.load_weights(bucket)
     seconds = time.perf_counter() - start
     first, last = (model.decoder.layers[at].mlp.state_dict()["down_proj_weight"][-1].cpu().numpy() for at in (0, -1))
-    _held.clear()  # Its weights no longer route uniformly.
+    _held().clear()  # Its weights no longer route uniformly.
     assert (first == last).all()
     return {"us": round(seconds * 1e6)}
 
 
 def load(weight_format: str) -> Row:
     """The first layers of a bf16 checkpoint, from the page cache."""
-    drop_model()
+    drop_inputs()
     settings = MODELS[QWEN] | {"num_hidden_layers": LOADED_LAYERS}
     layer = {name: value.cpu() for name, value in layer_tensors(settings, False).items()}
     shards = [{name: value.cpu() for name, value in outer_tensors(settings).items()}]

@@ -11,7 +11,7 @@ import torch
 from paddle.distributed.communication.group import Group
 
 from benchmarks.gpu import fused_moe
-from benchmarks.gpu.harness import H100, Case, Row, as_torch, measure, to_paddle
+from benchmarks.gpu.harness import H100, Case, Row, as_torch, kept, measure, to_paddle
 from paddle_moe import FusedMoE, MoEConfig
 from paddle_moe.backends import backend_for
 from paddle_moe.formats import FORMATS, Experts
@@ -84,7 +84,7 @@ def _normal(ranks: int, tokens: int) -> Row:
     return row | {"floor_us": _floor_us(experts, int((ids < experts).sum()), 3 * len(x) * HIDDEN)}
 
 
-@functools.cache
+@kept
 def _router_state() -> dict[str, paddle.Tensor]:
     return {
         "gate.weight": to_paddle(
@@ -94,7 +94,7 @@ def _router_state() -> dict[str, paddle.Tensor]:
     }
 
 
-@functools.lru_cache(maxsize=1)
+@kept
 def _rank(ranks: int) -> tuple[FusedMoE, FusedMoE]:
     """Rank 0, and a whole layer of its experts."""
     local, shard = (

@@ -6,7 +6,7 @@ import importlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu import deep_gemm, fused_moe, sampling
-from benchmarks.gpu.harness import Case, Row, as_torch
+from benchmarks.gpu.harness import Case, Row, as_torch, kept
 from benchmarks.peers import Stacks, Unsuited
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.formats import Experts
@@ -44,7 +44,16 @@ PEERS = {
 }
 
 
-def _glue(module: str) -> ModuleType:
+def installed() -> bool:
+    """Makes the peers importable, if their folder is given."""
+    if folder := os.environ.get("PADDLE_MOE_PEERS"):
+        from benchmarks.peers import loading
+
+        loading.install(Path(folder))
+    return bool(folder)
+
+
+def glue_of(module: str) -> ModuleType:
     """Imported when a case needs it, since each peer takes seconds to load."""
     return importlib.import_module(f"benchmarks.peers.{module}")
 
@@ -89,14 +98,21 @@ def measure(calls: Sequence[timing.Call], check: Callable[[Any], Row | None], fl
     return {"us": round(us, 2)} | found
 
 
-@functools.lru_cache(maxsize=1)
+def measure_fastest(
+    variants: Mapping[str, Sequence[timing.Call]], check: Callable[[Any], Row | None], flush_cache: bool = False
+) -> Row:
+    best = min(variants, key=lambda name: _rough_ms(variants[name]) if len(variants) > 1 else 0)
+    return measure(variants[best], check, flush_cache) | {"variant": best}
+
+
+@kept
 def _preparer(module: str, config: MoEConfig, weight_format: str) -> Callable[[FusedMoE], Any]:
     """Keeps the peer's copy of each layer's weights until a case has another peer or shape."""
 
     @functools.cache
     def prepare(layer: FusedMoE) -> Any:
         stacks = Experts.among({name: as_torch(tensor) for name, tensor in layer.state_dict().items()})
-        return _glue(module).prepare(Stacks(config, weight_format, *stacks))
+        return glue_of(module).prepare(Stacks(config, weight_format, *stacks))
 
     return prepare
 
@@ -115,7 +131,7 @@ def _check(
 
 
 def _run_layer(peer: Peer, config: MoEConfig, weight_format: str, tokens: int) -> Row:
-    glue, prepare = _glue(peer.module), _preparer(peer.module, config, weight_format)
+    glue, prepare = glue_of(peer.module), _preparer(peer.module, config, weight_format)
     layers, inputs = fused_moe.rotate_layers(config, tokens, name=weight_format), []
     padding = -config.hidden_size % getattr(glue, "HIDDEN_STEP", 1)  # Not timed, which favours the peer.
     for call, layer in enumerate(layers):
@@ -126,13 +142,11 @@ def _run_layer(peer: Peer, config: MoEConfig, weight_format: str, tokens: int) -
         name: [functools.partial(experts, *arguments) for arguments in inputs]
         for name, experts in glue.variants(config, weight_format, tokens).items()
     }
-    best = min(variants, key=lambda name: _rough_ms(variants[name]) if len(variants) > 1 else 0)
-    check = functools.partial(_check, layers[0], *inputs[0][1:], rounding=peer.rounding)
-    return measure(variants[best], check) | {"variant": best}
+    return measure_fastest(variants, functools.partial(_check, layers[0], *inputs[0][1:], rounding=peer.rounding))
 
 
 def _run_sampler(batch: int, vocab: int, top_p: float, top_k: int = 0, shape: str = "peaked") -> Row:
-    count, sample = sampling.count_calls(4 * batch * vocab), _glue("flashinfer_sampler").sample
+    count, sample = sampling.count_calls(4 * batch * vocab), glue_of("flashinfer_sampler").sample
     inputs = [sampling.make_logits(batch, vocab, shape).softmax(1) for _ in range(count)]
     calls = [functools.partial(sample, probs, top_k, top_p, seed) for seed, probs in enumerate(inputs)]
 
@@ -143,7 +157,7 @@ def _run_sampler(batch: int, vocab: int, top_p: float, top_k: int = 0, shape: st
 
 
 def _run_gemm(kind: str, groups: int, rows: int, columns: int, depth: int) -> Row:
-    deepgemm = _glue("deepgemm")
+    deepgemm = glue_of("deepgemm")
     a_shape = (groups, deep_gemm.MASKED_CAPACITY) if kind == "masked" else (groups * rows,)
     codes, scales = deep_gemm.draw_operand(*a_shape, depth, block_rows=1)
     a, out = (codes, deepgemm.column_major(scales)), codes.new_empty(*a_shape, columns, dtype=torch.bfloat16)
@@ -165,7 +179,7 @@ def _run_gemm(kind: str, groups: int, rows: int, columns: int, depth: int) -> Ro
 
 
 def _run_low_latency(rows: int) -> Row:
-    deepgemm, prepare, experts = _glue("deepgemm"), _preparer("deepgemm", ONE_RANK, "fp8"), ONE_RANK.num_experts
+    deepgemm, prepare, experts = glue_of("deepgemm"), _preparer("deepgemm", ONE_RANK, "fp8"), ONE_RANK.num_experts
     layers = fused_moe.rotate_layers(ONE_RANK, experts * rows // ONE_RANK.top_k)
     x = torch.randn(experts, LOW_LATENCY_CAPACITY, ONE_RANK.hidden_size, device="cuda", dtype=torch.bfloat16)
     counts = torch.full([experts], rows, device="cuda", dtype=torch.int32)
@@ -180,11 +194,8 @@ def _run_low_latency(rows: int) -> Row:
 
 
 def cases() -> Iterator[Case]:
-    if not (folder := os.environ.get("PADDLE_MOE_PEERS")):
+    if not installed():
         return
-    from benchmarks.peers import loading
-
-    loading.install(Path(folder))
     for kind, sizes in deep_gemm.GROUPS_AND_ROWS.items():
         for groups, rows in sizes:
             for columns, depth in deep_gemm.SHAPES:

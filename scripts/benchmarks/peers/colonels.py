@@ -14,6 +14,7 @@ from benchmarks.peers import Experts, Stacks, Unsuited, fp8_weights
 from paddle_moe import MoEConfig
 
 SWIGLU, HOPPER = 0, 90
+MOST_GEMV_TOKENS = 8
 # By the most rows that an expert gets on average: the heights of tiles to try.
 HEIGHTS = {4: [8], 8: [16], 16: [24, 32], 32: [48], 48: [64], 64: [80, 96], float("inf"): [64, 80, 112, 128]}
 
@@ -43,6 +44,8 @@ def tactics(config: MoEConfig, weight_format: str, tokens: int) -> list[Colonels
             chosen += [ColonelsTactic(kernel, rows, 64, 8, 3 if rows <= 16 else 2)]
         if 64 <= rows <= 96:
             chosen += [ColonelsTactic(f"{kernel}_persistent", rows, 64, 8, 2)]
+    if weight_format == "bf16" and tokens <= MOST_GEMV_TOKENS:  # Narrower tiles would round too many partial sums.
+        chosen += [ColonelsTactic("bf16_gemv", block_n=columns, warp_n=columns // 16) for columns in (64, 128)]
     return [
         each
         for each in dict.fromkeys(chosen)
@@ -56,8 +59,11 @@ def _experts(
     out, scales = torch.empty_like(x), None
     if "w1_scale" in weights:
         x, scales = per_token_group_quant(x)
-    pairs, experts, count = moe_align_block_size(ids, tactic.block_m, len(weights["w1"]))
-    routing = pairs[: len(pairs) - len(pairs) % tactic.block_m], experts, count
+    if tactic.variant == "bf16_gemv":
+        routing = ids, ids.new_empty(1), ids.new_empty(1)
+    else:
+        pairs, experts, count = moe_align_block_size(ids, tactic.block_m, len(weights["w1"]))
+        routing = pairs[: len(pairs) - len(pairs) % tactic.block_m], experts, count
     if not runtime.launch(tactic, SWIGLU, x, routing=routing, weights=shares, out=out, x_scale=scales, **weights):
         raise Unsuited
     return out
@@ -70,5 +76,7 @@ def variants(config: MoEConfig, weight_format: str, tokens: int) -> dict[str, Ex
 
 
 def _describe(tactic: ColonelsTactic) -> str:
+    if tactic.variant == "bf16_gemv":
+        return f"{tactic.variant}, {tactic.block_n} columns"
     tile = f"{tactic.block_m} rows, {tactic.warp_n} warps of {tactic.block_n} columns"
     return f"{tactic.variant}, {tile}, {tactic.stages} stages"

@@ -40,6 +40,13 @@ FAMILIES = (
         "One expert gets four times the mean load, or all tokens choose the same experts.",
     ),
     Family("untuned-fp8/", "FP8 experts of shapes that no kernel was tuned for", "A case is `model/tokens`."),
+    Family(
+        "layer-sweep/",
+        "Experts: from 1 to about 4096 tokens",
+        "A case is `format/model/routing`. The time is the geometric mean over [the sweep](README.md#the-layer-sweep)."
+        " The worst step is the factor by which one more token changes the time, and the worst ratio to the floor is"
+        " from 16 tokens on.",
+    ),
     Family("long-fp8/", "FP8 experts in very large batches", "A case is `model/tokens`."),
     Family("portable-", "The `portable` backend", "A case is `format/model/tokens`, timed on the H100."),
     Family(

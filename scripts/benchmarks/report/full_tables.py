@@ -1,7 +1,5 @@
 """The page that lists every measured case."""
 
-from typing import Any
-
 from benchmarks.report.families import FAMILIES, family_of
 from benchmarks.report.results import Results, table, time_text
 
@@ -17,18 +15,25 @@ _TITLES = {
     "least_busy_share": "GPU busy share, at least",
     "one_more_query": "time with one more token / time",
     "share_of_twice_the_floor_plus_8_us": "time / (2 x floor + 8 us)",
+    "one_more_token": "worst step, beyond its bytes",
+    "step_from_tokens": "from tokens",
+    "most_times_the_floor": "worst time / floor",
+    "most_at_tokens": "at tokens",
 }
+_NOT_SHOWN = "name", "run", "us_at_tokens", "floor_us_at_tokens"
 
 
 def _cells(results: Results, name: str) -> dict[str, str]:
-    row: dict[str, Any] = dict(results.ours[name])
-    del row["name"]
+    row = {key: value for key, value in results.ours[name].items() if key not in _NOT_SHOWN}
     us = row.pop("us")
     if sweep := row.pop("us_at_rows", None):
         return {f"us at M={rows}": time_text(time) for rows, time in sweep.items()}
     cells = {"us": time_text(us)}
     if peer := results.peers.get(name):
         cells |= {"peer": peer["peer"], "peer us": time_text(peer["us"]), "speed-up": f"{results.speed_up(name):.2f}x"}
+    if peer := results.same_run.get(name):
+        gain = results.same_run_speed_up(name)
+        cells["fastest peer in the same run"] = f"{peer['peer']}: {time_text(peer['us'])} us, {gain:.2f}x"
     if floor := row.pop("floor_us", None):
         cells["time / floor"] = f"{us / floor:.2f}"
     return cells | {_TITLES.get(key, key.replace("_", " ")): str(value) for key, value in row.items()}

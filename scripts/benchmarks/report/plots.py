@@ -19,7 +19,10 @@ class Panel(NamedTuple):
 def _models(results: Results) -> list[Panel]:
     panels = []
     for model, cases in sorted(results.by_model("model/", "decode").items()):
-        ours, theirs = ({size: round(1e6 / rows[name]["us"], 1) for size, name in cases.items()} for rows in results)
+        ours, theirs = (
+            {size: round(1e6 / rows[name]["us"], 1) for size, name in cases.items()}
+            for rows in (results.ours, results.peers)
+        )
         peer = results.peers[next(iter(cases.values()))]["peer"]
         labels = f"{model} in FP8, one H100", "batch size", "tokens/s for each request"
         panels.append(Panel(*labels, {"paddle_moe": ours}, {peer: theirs}))

@@ -17,6 +17,10 @@ _TIMED_PEERS = {
     "marlin": "Marlin",
     "colonels": "FlashInfer Colonels",
     "flashinfer": "FlashInfer",
+    "fa3": "FlashAttention-3",
+    "fa3-paged": "FlashAttention-3 (vLLM's, paged)",
+    "fa2": "FlashAttention-2",
+    "cudnn": "cuDNN",
 }
 
 Rows = dict[str, dict[str, Any]]
@@ -33,6 +37,7 @@ def _fastest_rows(measured: list[dict[str, Any]]) -> Rows:
 class Results(NamedTuple):
     ours: Rows
     peers: Rows
+    same_run: Rows  # the fastest of the peers that the same process timed as our row
 
     @classmethod
     def load(cls, root: Path) -> "Results":
@@ -44,7 +49,9 @@ class Results(NamedTuple):
                 peers.append(row | {"name": case, "peer": _TIMED_PEERS.get(peer, peer)})
             else:
                 ours.append(row)
-        return cls(_fastest_rows(ours), _fastest_rows(peers))
+        runs = {(row["name"], row["run"]) for row in ours if "run" in row}
+        same_run = [row for row in peers if (row["name"], row.get("run")) in runs]
+        return cls(*map(_fastest_rows, (ours, peers, same_run)))
 
     def measured(self, prefix: str) -> list[str]:
         return [name for name in self.ours if name.startswith(prefix)]
@@ -55,6 +62,9 @@ class Results(NamedTuple):
 
     def speed_up(self, name: str) -> float:
         return self.peers[name]["us"] / self.ours[name]["us"]
+
+    def same_run_speed_up(self, name: str) -> float:
+        return self.same_run[name]["us"] / self.ours[name]["us"]
 
     def by_model(self, prefix: str, step: str = "") -> dict[str, dict[int, str]]:
         """The compared cases `PREFIX/MODEL/[STEP/]SIZE`, by model and by ascending size."""

@@ -39,7 +39,7 @@ def models(results: Results) -> str:
     def cells(name: str | None) -> list[str]:
         if name is None:
             return ["", "", ""]
-        times = (rows[name]["us"] / 1000 for rows in results)
+        times = (rows[name]["us"] / 1000 for rows in (results.ours, results.peers))
         return [*(f"{ms:.2f}" if ms < 10 else time_text(ms) for ms in times), f"{results.speed_up(name):.2f}x"]
 
     rows = [
@@ -55,6 +55,12 @@ def models(results: Results) -> str:
     )
 
 
+def _same_run_cell(results: Results, names: list[str]) -> list[str]:
+    gains = [results.same_run_speed_up(name) for name in names if name in results.same_run]
+    text = f"{geometric_mean(gains):.2f}x in {len(gains)} of {len(names)}" if gains else ""
+    return [text] if results.same_run else []
+
+
 def parts(results: Results) -> str:
     rows = []
     for family in FAMILIES:
@@ -63,8 +69,9 @@ def parts(results: Results) -> str:
         ):
             gains = [results.speed_up(name) for name in names]
             figures = str(len(names)), f"{geometric_mean(gains):.2f}x", f"{min(gains):.2f}x"
-            rows.append([family.title, _peer_names(results, names), *figures])
-    return table(["Part", "Fastest other libraries", "Cases", "Mean speed-up", "Worst case"], rows, text_columns=2)
+            rows.append([family.title, _peer_names(results, names), *figures, *_same_run_cell(results, names)])
+    header = ["Part", "Fastest other libraries", "Cases", "Mean speed-up", "Worst case"]
+    return table(header + ["Over peers timed in the same run"] * bool(results.same_run), rows, text_columns=2)
 
 
 def layers(results: Results, prefix: str) -> str:
