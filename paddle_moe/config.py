@@ -33,6 +33,8 @@ class MoEConfig:
         router_bias: Whether the router's logits have a bias.
         expert_bias: Whether the routed experts' products have biases.
         shared_gate: Whether the shared expert is weighted by the sigmoid of a logit of its own.
+        hash_vocab_size: If it is not 0, this is a hash layer: a table with a row for each of so many token ids names
+            the experts, and the scores only weigh them.
     """
 
     hidden_size: int
@@ -51,6 +53,7 @@ class MoEConfig:
     router_bias: bool = False
     expert_bias: bool = False
     shared_gate: bool = False
+    hash_vocab_size: int = 0
 
     def __post_init__(self) -> None:
         check_int("hidden_size", self.hidden_size, WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)
@@ -70,6 +73,9 @@ class MoEConfig:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if self.shared_gate and not self.shared_intermediate_size:
             raise ValueError("shared_gate must be False, as shared_intermediate_size is 0")
+        check_int("hash_vocab_size", self.hash_vocab_size, 0)
+        if self.hash_vocab_size and self.num_groups > 1:
+            raise ValueError(f"num_groups must be 1 in a hash layer, whose table chooses, not {self.num_groups}")
         check_positive("routed_scaling_factor", self.routed_scaling_factor)
         if self.swiglu_limit is not None:
             check_positive("swiglu_limit", self.swiglu_limit)

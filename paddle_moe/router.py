@@ -1,4 +1,4 @@
-"""Splits a router's float32 weights into three bf16 terms that add up to them, for the tensor cores."""
+"""A router's tensors. Its float32 weights are three bf16 terms that add up to them, for the tensor cores."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,12 @@ class Router(NamedTuple):
     @property
     def tensors(self) -> list[paddle.Tensor]:
         return list(self[:3] if self.logit_bias is None else self)
+
+
+def check_expert_table(name: str, table: paddle.Tensor, num_experts: int) -> None:
+    entries = table.cpu().numpy()
+    if len(wild := entries[(entries < 0) | (entries >= num_experts)]):
+        raise ValueError(f"{name} must name experts from 0 to {num_experts - 1}, not {wild[0]}")
 
 
 def split_terms(weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -17,7 +17,7 @@ constexpr int kStageDepth = 64;  // 128 bytes
 constexpr int kWarpgroupTokens = 64;
 constexpr int kMaxStages = 8;
 constexpr int kMaxSplits = 32, kInvariantSplits = 8;
-constexpr int kChoiceThreads = 256;
+constexpr int kChoiceThreads = 256, kHashThreads = 128;
 
 struct LogitsPlan {
   int warpgroups, tile_experts, stages;
@@ -201,6 +201,48 @@ __global__ void __launch_bounds__(kChoiceThreads)
   params.topk_weights[index] = choice.weight;
 }
 
+// A warp takes a token, and lane j its j-th expert. Only a softmax reads the other experts' logits.
+__global__ void __launch_bounds__(kHashThreads)
+    HashChoiceKernel(const __grid_constant__ RouterParams params, const __grid_constant__ LogitsPlan plan,
+                     const __grid_constant__ ExpertTable table, const float* partials) {
+  const RoutingRule& rule = params.rule;
+  const int token = blockIdx.x * (kHashThreads / 32) + WarpIndex(), lane = LaneIndex();
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  if (token >= params.num_tokens) return;
+
+  const int64_t id = table.has_wide_ids ? __ldcg(static_cast<const int64_t*>(table.token_ids) + token)
+                                        : __ldcg(static_cast<const int*>(table.token_ids) + token);
+  const bool is_live = !params.live_rows || token < __ldcg(params.live_rows);
+  const bool looks_up = is_live && id >= 0 && id < table.vocab_size && lane < rule.top_k;
+  const int64_t expert = looks_up ? __ldcg(table.experts + id * rule.top_k + lane) : -1;
+  const bool is_known = expert >= 0 && expert < rule.num_experts;
+
+  const auto logit_of = [&](int index) {
+    float sum = 0;
+#pragma unroll 8
+    for (int split = 0; split < plan.splits; ++split)
+      sum += __ldcg(partials + (int64_t{split} * params.num_tokens + token) * plan.row_stride + index);
+    return sum + (params.logit_bias ? __ldcg(params.logit_bias + index) : 0.0f);
+  };
+  const float logit = logit_of(is_known ? int(expert) : 0);
+  float score = rule.scoring == Scoring::kSigmoid ? Sigmoid(logit) : SqrtSoftplus(logit);
+  if (rule.scoring == Scoring::kSoftmax) {
+    float peak = -INFINITY, sum = 0;
+#pragma unroll 1
+    for (int index = lane; index < rule.num_experts; index += 32) peak = fmaxf(peak, logit_of(index));
+    peak = __int_as_float(topk::Reorder(topk::Crew<32>::Max(topk::Reorder(__float_as_int(peak)))));
+#pragma unroll 1
+    for (int index = lane; index < rule.num_experts; index += 32) sum += FastExp(logit_of(index) - peak);
+    score = FastExp(logit - peak) * FastReciprocal(SumOverLanes(sum));
+  }
+  const float weight = topk::FinalWeight<32, true>(is_known ? score : 0.0f, rule);
+  if (lane >= rule.top_k) return;
+  const int64_t slot = int64_t{token} * rule.top_k + lane;
+  params.topk_ids[slot] = is_known ? expert : -1;
+  params.topk_weights[slot] = is_known ? weight : 0.0f;
+}
+
 CUtensorMap TermsMap(const void* values, int terms, int rows, int hidden, int box_rows) {
   const int64_t row_bytes = 2 * hidden;
   return MakeTensorMap(values, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -221,15 +263,13 @@ void LaunchLogits(const RouterParams& params, const LogitsPlan& plan, float* par
   if (plan.tile_experts == 256) Launch<LogitsKernel<256>>(shape, stream, params, plan, tokens, weights, partials);
 }
 
-}  // namespace
-
-void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
-  const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
+// Launches nothing while `scratch` only measures. It clears the options of `params` that it has already served.
+const float* LaunchPartialLogits(RouterParams& params, const LogitsPlan& plan, Scratch& scratch, cudaStream_t stream) {
   const int64_t count = int64_t{params.num_tokens} * params.hidden;
   const bool splits_input = params.input_terms() > 1 && !RoutesByGemv(params);
   void* const terms = splits_input ? scratch.Take<uint16_t>(params.input_terms() * count) : nullptr;
   float* const partials = scratch.Take<float>(int64_t{plan.splits} * params.num_tokens * plan.row_stride);
-  if (!scratch.allocated()) return;
+  if (!scratch.allocated()) return nullptr;
   if (splits_input) {
     LaunchSplitIntoBf16(params.input, params.input_type, count, params.input_terms(), terms, stream);
     params.input = terms;
@@ -242,6 +282,23 @@ void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
   } else {
     LaunchLogits(params, plan, partials, stream);
   }
+  return partials;
+}
+
+}  // namespace
+
+void LaunchHashRouter(RouterParams params, const ExpertTable& table, Scratch& scratch, cudaStream_t stream) {
+  const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
+  const float* const logits = LaunchPartialLogits(params, plan, scratch, stream);
+  if (!scratch.allocated()) return;
+  const LaunchShape shape{unsigned(CeilDiv(params.num_tokens, kHashThreads / 32)), kHashThreads};
+  Launch<HashChoiceKernel>(shape, stream, params, plan, table, logits);
+}
+
+void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
+  const LogitsPlan plan = PlanLogits(params, CurrentDevice().num_sms);
+  const float* const logits = LaunchPartialLogits(params, plan, scratch, stream);
+  if (!scratch.allocated()) return;
 
   constexpr int kMostSharedBytes = 48 * 1024;
   const int token_bytes = plan.splits * plan.row_stride * sizeof(float);
@@ -250,7 +307,6 @@ void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream) {
   DispatchPerLane(params.rule.num_experts, [&](auto per_lane) {
     const LaunchShape shape{unsigned(CeilDiv(params.num_tokens, block_tokens)), kChoiceThreads,
                             block_tokens * token_bytes};
-    const float* const logits = partials;
     params.rule.is_rare() || params.logit_bias || params.shared_weights
         ? Launch<ChoiceKernel<per_lane, true>>(shape, stream, params, plan, logits, block_tokens)
         : Launch<ChoiceKernel<per_lane, false>>(shape, stream, params, plan, logits, block_tokens);

@@ -56,4 +56,15 @@ void LaunchGemvLogits(const RouterParams& params, float* logits, cudaStream_t st
 
 void LaunchRouter(RouterParams params, Scratch& scratch, cudaStream_t stream);
 
+// A hash layer's choice of experts.
+struct ExpertTable {
+  const int64_t* experts;  // [vocab_size, top_k]
+  int64_t vocab_size;
+  const void* token_ids;  // [num_tokens]
+  bool has_wide_ids;      // int64, and not int32
+};
+
+// The scores only weigh the table's experts. Padding, and a token outside the vocabulary, get ids -1 and weights 0.
+void LaunchHashRouter(RouterParams params, const ExpertTable& table, Scratch& scratch, cudaStream_t stream);
+
 }  // namespace paddle_moe

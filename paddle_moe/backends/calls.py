@@ -89,6 +89,21 @@ def route(
     return run(kernel, moe.route, x, config, router, backend, backend=backend, cpu=cpu.route)
 
 
+def hash_route(
+    x: paddle.Tensor,
+    token_ids: paddle.Tensor,
+    live_rows: paddle.Tensor | None,
+    config: MoEConfig,
+    router: Router,
+    table: paddle.Tensor,
+    backend: Backend,
+    batch_invariant: bool,
+) -> list[paddle.Tensor]:
+    """The experts that `table` names for `token_ids`, weighted by the router's scores."""
+    steps = functools.partial(cuda.hash_route, batch_invariant=batch_invariant), moe.hash_route
+    return run(*steps, x, token_ids, live_rows, config, router, table, backend, backend=backend, cpu=cpu.hash_route)
+
+
 def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
     return run(cuda.experts, moe.experts, x, ids, weights, loaded, backend=loaded.backend, cpu=cpu.experts)
 

@@ -72,12 +72,12 @@ def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
     terms = router.used_terms.item()
     logits = _multiply(tokens, Encoding.BF16, [router.terms], exact=True, columns=terms * router.terms.shape[1])
     first, *smaller = paddle.split(logits, terms, axis=1) if terms > 1 else [logits]
-    return first + sum(smaller[1:], smaller[0]) if smaller else first
+    logits = first + sum(smaller[1:], smaller[0]) if smaller else first
+    return logits if router.logit_bias is None else logits + router.logit_bias
 
 
 def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
     logits, bias = _logits(tokens, router), router.bias.contiguous()
-    logits = logits if router.logit_bias is None else logits + router.logit_bias
     chosen = [empty([len(tokens), config.top_k], dtype) for dtype in (paddle.int64, paddle.float32)]
     kernels().choose(
         *(
@@ -151,6 +151,7 @@ def _exact_product(
 
 # Each of these is its reference, with the GEMMs and the steps around them replaced by kernels.
 route = functools.partial(moe.route, choose=_choose)
+hash_route = functools.partial(moe.hash_route, logits=_logits)
 experts = functools.partial(moe.experts, sums=_sums)
 forward = functools.partial(moe.forward, choose=_choose, sums=_sums, prologue=_prologue, epilogue=_epilogue)
 quantized_experts = functools.partial(moe.quantized_experts, sums=_sums)

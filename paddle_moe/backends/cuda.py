@@ -94,6 +94,21 @@ def route(
 invariant_route = functools.partial(route, batch_invariant=True)
 
 
+def hash_route(
+    x: paddle.Tensor,
+    token_ids: paddle.Tensor,
+    live_rows: paddle.Tensor | None,
+    config: MoEConfig,
+    router: Router,
+    table: paddle.Tensor,
+    backend: Backend,
+    batch_invariant: bool = False,
+) -> list[paddle.Tensor]:
+    tensors = x, token_ids, table, router.terms, router.used_terms, router.logit_bias, live_rows
+    rule = config.num_experts, SCORINGS.index(config.scoring), config.renormalize, float(config.routed_scaling_factor)
+    return call_kernel("hash_route", *tensors, *rule, batch_invariant, CUDA_BACKENDS[backend])
+
+
 def experts(x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, loaded: LoadedExperts) -> paddle.Tensor:
     if not (fixed := loaded.kernel_arguments.get("moe_experts")):
         tensors = _tensors(loaded, loaded.routed), loaded.activation_scales

@@ -13,8 +13,9 @@ from paddle_moe.checkpoints.family_rows import STACKED, USUAL_PROJECTIONS, Famil
 from paddle_moe.checkpoints.linear import Source, StoredMatrix, read_checked
 from paddle_moe.checkpoints.matrix import Matrix
 from paddle_moe.checkpoints.weights import Weights
-from paddle_moe.checks import FLOAT_TYPES
+from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES
 from paddle_moe.config import MoEConfig
+from paddle_moe.router import check_expert_table
 
 GATE, UP, DOWN = PROJECTIONS = range(3)
 
@@ -57,13 +58,11 @@ class Block:
         self._first_expert = first_expert
         self._shared = [(layer_prefix(prefix) if family.shared_beside else prefix) + name for name in family.shared]
         self.names = {name for start in (prefix, f"{self._shared[0]}.") for name in weights.names_under(start)}
-        if family.id_table and prefix + family.id_table in self.names:
-            raise ValueError(
-                f"{weights.source}: {prefix}{family.id_table} makes this a hash layer, which chooses its experts by "
-                "token id. FusedMoE chooses by score, and loads only the layers that do."
-            )
         self._router = self._first(prefix + name for name in family.router) or prefix + family.router[0]
-        self._bias = self._first(prefix + name for name in family.bias)
+        self._table = prefix + family.id_table if config.hash_vocab_size else None
+        if self._table and self._table not in self.names:
+            raise ValueError(f"{weights.source} has no tensor {self._table}, though the config makes this a hash layer")
+        self._bias = None if self._table else self._first(prefix + name for name in family.bias)
         self._stacks = [(prefix + pair[0], prefix + pair[1]) for pair in (family.stacked, STACKED) if pair]
         has_fused = any(_PADDLE_FUSED in name for name in self.names)
         if self._router.removeprefix(prefix) in family.in_out_routers:
@@ -77,7 +76,7 @@ class Block:
             for expert in [*range(config.num_experts), *[None] * bool(config.shared_intermediate_size)]
         }
         self.known = {name for matrices in self.experts.values() for stored in matrices for name in stored.names}
-        self.known.update(filter(None, (self._router, self._bias)), self._extra_shapes())
+        self.known.update(filter(None, (self._router, self._bias, self._table)), self._extra_shapes())
 
     def router(self) -> Matrix:
         """Floats, [experts, hidden]."""
@@ -97,6 +96,14 @@ class Block:
         if rows:
             return read_checked(self._weights, name, FLOAT_TYPES, [rows, count])[self._family.position]
         return read_checked(self._weights, name, FLOAT_TYPES, [count], [1, count])
+
+    def expert_table(self) -> paddle.Tensor | None:
+        """A hash layer's experts for each token id."""
+        if not (name := self._table):
+            return None
+        table = read_checked(self._weights, name, INDEX_TYPES, [self._config.hash_vocab_size, self._config.top_k])
+        check_expert_table(f"{self._weights.where(name)}: {name}", table, self._config.num_experts)
+        return table
 
     def router_bias(self) -> paddle.Tensor | None:
         return self._read_extra(self._family.router_bias)

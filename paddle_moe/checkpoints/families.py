@@ -63,6 +63,28 @@ def config_of(settings: dict[str, Any], modality: str = "text") -> MoEConfig:
         raise ValueError(re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), str(error))) from error
 
 
+def hash_vocab_size(settings: dict[str, Any], index: int) -> int:
+    """That field of the config of decoder layer `index`. The list of layers' types outranks their count."""
+    family, language = family_of(settings), nested_settings(settings)[-1]
+    if not family.id_table:
+        return 0
+    types, count = language.get("mlp_layer_types"), language.get("num_hash_layers")
+    if types is None:
+        count = family.hash_layers if count is None else count
+        check_int("num_hash_layers", count, 0)
+        is_hash = index < count
+    elif isinstance(types, list) and all(each in ("hash_moe", "moe") for each in types):
+        is_hash = types[index : index + 1] == ["hash_moe"]
+    else:
+        raise ValueError(f"mlp_layer_types must be a list of 'hash_moe' and 'moe', not {types!r}")
+    if not is_hash:
+        return 0
+    if (size := language.get("vocab_size")) is None:
+        raise ValueError("vocab_size is missing")
+    check_int("vocab_size", size, 1)
+    return size
+
+
 def _fields(family: Family, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The fields' values, and the keys that they came from."""
     values, spelling = dict(family.defaults), {}

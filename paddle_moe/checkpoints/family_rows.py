@@ -24,7 +24,8 @@ class Family:
         bias: Of the selection bias, if the family has one.
         bias_switch: The config key that can turn that bias off.
         router_bias: Of the bias on the router's logits, if the config has one.
-        id_table: Of the table that some layers have in order to route by token id.
+        id_table: Of the table by which a hash layer routes token ids, if the family has such layers.
+        hash_layers: How many of its first layers are those, unless the config says.
         projections: Of a routed expert's gate, up and down.
         stacked: Of gate-up and down, if the releases have all experts in one tensor.
         interleaved: Whether gate's and up's rows take turns there. Any biases are named after those tensors.
@@ -47,7 +48,8 @@ class Family:
     bias: tuple[str, ...] = ()
     bias_switch: str | None = None
     router_bias: str = "router.bias"
-    id_table: str | None = None
+    id_table: str = ""
+    hash_layers: int = 0
     projections: tuple[str, str, str] = USUAL_PROJECTIONS
     stacked: tuple[str, str] | None = None
     interleaved: bool = False
@@ -188,6 +190,7 @@ FAMILIES = {
         block="ffn",
         bias=("gate.bias", _BIAS),
         id_table="gate.tid2eid",
+        hash_layers=3,
         projections=_NUMBERED,
     ),
     "dots1": like(_GLM, defaults={"renormalize": False}),

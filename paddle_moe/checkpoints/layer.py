@@ -1,13 +1,14 @@
 """One MoE layer of a checkpoint, read an expert at a time."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 
 import paddle
 
 from paddle_moe import copies, extension, places
-from paddle_moe.checkpoints.block import Block, find_blocks
-from paddle_moe.checkpoints.families import config_of, family_of, uses_bias
+from paddle_moe.checkpoints.block import LANGUAGE_LAYER, Block, find_blocks
+from paddle_moe.checkpoints.families import config_of, family_of, hash_vocab_size, uses_bias
 from paddle_moe.checkpoints.files import CheckpointFiles
 from paddle_moe.checkpoints.linear import refuse_strangers
 from paddle_moe.checkpoints.matrix import Matrix
@@ -29,6 +30,7 @@ class StoredLayer:
 
     Attributes:
         config: The layer's `MoEConfig`.
+        uses_bias: Whether its router has a selection bias.
         block: Its tensors as they are stored.
     """
 
@@ -37,8 +39,11 @@ class StoredLayer:
     ) -> None:
         self.settings = settings = weights.settings
         with blaming_settings(weights):
-            self.config, self._uses_bias = config_of(settings, modality), uses_bias(settings)
-            configs = {name: config_of(settings, name) for name in family_of(settings).modalities or [modality]}
+            table_rows = hash_vocab_size(settings, int(match[1])) if (match := LANGUAGE_LAYER.match(prefix)) else 0
+            self.config = dataclasses.replace(config_of(settings, modality), hash_vocab_size=table_rows)
+            self.uses_bias = uses_bias(settings) and not table_rows
+            configs = {name: config_of(settings, name) for name in family_of(settings).modalities}
+            configs[modality] = self.config
             encodings = encodings_of(settings)
         blocks, first_expert = {}, 0
         for name, config in configs.items():  # Find all the experts now, so that every tensor is accounted for.
@@ -92,7 +97,10 @@ class StoredLayer:
 
     def selection_bias(self) -> paddle.Tensor | None:
         # Not checked: a bias of -infinity keeps an expert from being chosen.
-        return places.moved(self.block.bias(), self._device) if self._uses_bias else None
+        return places.moved(self.block.bias(), self._device) if self.uses_bias else None
+
+    def expert_table(self) -> paddle.Tensor | None:
+        return self._moved(self.block.expert_table())
 
     def router_bias(self) -> paddle.Tensor | None:
         return self._moved(self.block.router_bias())

@@ -17,7 +17,7 @@ from paddle_moe.checkpoints import engines, export
 from paddle_moe.checkpoints.block import layer_prefix
 from paddle_moe.checkpoints.companions import companions
 from paddle_moe.checkpoints.destination import filling
-from paddle_moe.checkpoints.families import family_of, uses_bias
+from paddle_moe.checkpoints.families import family_of
 from paddle_moe.checkpoints.family_rows import USUAL_PROJECTIONS
 from paddle_moe.checkpoints.files import CONFIG, INDEX, CheckpointFiles
 from paddle_moe.checkpoints.layer import StoredLayer, moe_blocks
@@ -135,8 +135,10 @@ class Quantizer:
         if index in self.layers:
             block = self.layers[index].block
             tensors[self._prefix(index) + self._family.router[0]] = block.router().load(paddle.CPUPlace()).tensors[0]
-            if block.has_bias or uses_bias(self._files.settings):
+            if block.has_bias or self.layers[index].uses_bias:
                 tensors[self._prefix(index) + self._family.bias[0]] = block.bias()
+            if (table := block.expert_table()) is not None:
+                tensors[self._prefix(index) + self._family.id_table] = table
             if (gate := block.shared_gate()) is not None:
                 tensors[self._prefix(index) + self._family.shared_gate] = gate
         return tensors

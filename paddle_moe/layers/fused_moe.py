@@ -99,6 +99,7 @@ class FusedMoE(MoeWeights):
         gate_up_bias: paddle.Tensor | None = None,
         down_bias: paddle.Tensor | None = None,
         shared_gate: paddle.Tensor | None = None,
+        expert_table: paddle.Tensor | None = None,
     ) -> "FusedMoE":
         """Quantise float weights. Matrices are [out, in], and gate rows come before up rows.
 
@@ -115,6 +116,7 @@ class FusedMoE(MoeWeights):
             gate_up_bias: [experts, 2 * intermediate], if the config has `expert_bias`.
             down_bias: [experts, hidden], likewise.
             shared_gate: [1, hidden], if the config has `shared_gate`.
+            expert_table: Int32 or int64 [hash_vocab_size, top_k], each token id's experts, for a hash layer.
         """
         shard, formats = Shard.of(config, group, parallel), Formats.named(weight_format, shared_format)
         matrices = {"gate_up": gate_up, "down": down, "shared_gate_up": shared_gate_up, "shared_down": shared_down}
@@ -124,6 +126,7 @@ class FusedMoE(MoeWeights):
             "selection_bias": selection_bias,
             "router_bias": router_bias,
             "shared_gate": shared_gate,
+            "expert_table": expert_table,
         }
         state = moe_sources.from_floats(shard, formats, matrices, biases, routing, activation_scales)
         return cls(
@@ -229,6 +232,7 @@ class FusedMoE(MoeWeights):
         x: paddle.Tensor,
         capacity: int | None = None,
         *,
+        token_ids: paddle.Tensor | None = None,
         norm: RMSNorm | None = None,
         residual: paddle.Tensor | None = None,
         scale: float = 1.0,
@@ -240,18 +244,21 @@ class FusedMoE(MoeWeights):
         Args:
             capacity: Under expert parallelism it bounds every rank's tokens, so that the host need not wait for
                 counts. All ranks pass the same value.
+            token_ids: For a hash layer only: int32 or int64 [...] or [tokens], each row's id in the vocabulary. A row
+                whose id is outside it takes no routed expert.
             live_rows: Int32 [1] on the device. Later rows are padding, whose outputs are unspecified.
             return_experts: Whether to return a pair: the result, and the ids of the experts that it used, as `route`
                 gives them.
         """
-        return _forward(self, x, capacity, norm, residual, scale, live_rows, return_experts)
+        return _forward(self, x, capacity, token_ids, norm, residual, scale, live_rows, return_experts)
 
-    def route(self, x: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def route(self, x: paddle.Tensor, *, token_ids: paddle.Tensor | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The chosen experts (int64) and their weights (float32), each [..., top_k] and best first.
 
-        The weights include `routed_scaling_factor`.
+        The weights include `routed_scaling_factor`. A hash layer needs `token_ids`, as `forward` does, and keeps
+        its table's order.
         """
-        ids, weights = _route(self, x)
+        ids, weights = _route(self, x, token_ids)
         return ids, weights
 
     def experts(
@@ -296,40 +303,52 @@ def _forward(
     layer: FusedMoE,
     x: paddle.Tensor,
     capacity: Any,
+    token_ids: Any,
     norm: Any,
     residual: Any,
     scale: Any,
     live_rows: Any,
     return_experts: Any,
 ) -> Any:
-    layer._count_rows(x, layer.config.hidden_size, MAX_PAIRS // layer._slots)
-    if (local := layer._operands(x)).router is None:
-        raise ValueError(_NO_ROUTER)
+    local = _routing_operands(layer, x, token_ids, MAX_PAIRS // layer._slots)
     fusion = fusion_of(x, layer.config.hidden_size, norm, residual, scale, live_rows=live_rows)
     if not return_experts:
-        return _run(x, fusion, local, capacity)
+        return _run(x, token_ids, fusion, local, capacity)
     check_choice("return_experts", return_experts, (False, True))
     if not isinstance(x, paddle.Tensor):
         raise ValueError("return_experts needs an eager call: use to_static(full_graph=False), or call `route`.")
     with places.as_default(x.place):
         chosen = paddle.empty([*x.shape[:-1], layer.config.top_k], "int64")
-    return _run(x, fusion._replace(chosen=chosen), local, capacity), chosen
+    return _run(x, token_ids, fusion._replace(chosen=chosen), local, capacity), chosen
 
 
-def _run(x: paddle.Tensor, fusion: Fusion, local: LocalWeights, capacity: Any) -> paddle.Tensor:
-    if local.shard.parallel or capacity is not None:
-        return fused_call(functools.partial(without_backward, modes.forward), x, fusion, local.router, local, capacity)
+def _routing_operands(layer: FusedMoE, x: paddle.Tensor, token_ids: Any, most_tokens: int) -> LocalWeights:
+    """The weights for a call that routes, once its arguments are checked."""
+    tokens = layer._count_rows(x, layer.config.hidden_size, most_tokens)
+    if (local := layer._operands(x)).router is None:
+        raise ValueError(_NO_ROUTER)
+    if not layer.config.hash_vocab_size:
+        if token_ids is not None:
+            raise ValueError("token_ids must be None, as hash_vocab_size is 0: this layer chooses its experts by score")
+    elif token_ids is None:
+        raise ValueError("token_ids must be given, as this is a hash layer, which looks up its experts by token id")
+    else:
+        is_flat = len(check_tensor("token_ids", token_ids, INDEX_TYPES)) == 1
+        check_tensor("token_ids", token_ids, INDEX_TYPES, [tokens] if is_flat else x.shape[:-1], x)
+    return local
+
+
+def _run(x: paddle.Tensor, token_ids: Any, fusion: Fusion, local: LocalWeights, capacity: Any) -> paddle.Tensor:
+    if local.shard.parallel or capacity is not None or token_ids is not None:
+        return fused_call(functools.partial(without_backward, modes.forward), x, fusion, token_ids, local, capacity)
     if local.shared_alone:
         return fused_call(on_rank.forward, x, fusion, local)
     return fused_call(calls.forward, x, fusion, local.router, local.experts)
 
 
 @untraced
-def _route(layer: FusedMoE, x: paddle.Tensor) -> list[paddle.Tensor]:
-    layer._count_rows(x, layer.config.hidden_size, MAX_PAIRS // layer.config.top_k)
-    if (local := layer._operands(x)).router is None:
-        raise ValueError(_NO_ROUTER)
-    return calls.route(x, layer.config, local.router, local.backend, local.batch_invariant)
+def _route(layer: FusedMoE, x: paddle.Tensor, token_ids: Any) -> list[paddle.Tensor]:
+    return on_rank.route(x, _routing_operands(layer, x, token_ids, MAX_PAIRS // layer.config.top_k), token_ids)
 
 
 @untraced

@@ -15,6 +15,7 @@ from paddle_moe.formats.fp8 import BLOCK
 from paddle_moe.layers.moe_weights import (
     ACTIVATION_SCALES,
     BIAS,
+    EXPERT_TABLE,
     LOGIT_BIAS,
     ROUTER,
     SHARED_GATE,
@@ -69,6 +70,8 @@ def from_engine(
     for option in ("router_bias", "expert_bias", "shared_gate"):
         if getattr(config, option):
             raise ValueError(f"{option} must be False for from_quantized: load such a layer with set_state_dict")
+    if config.hash_vocab_size:
+        raise ValueError("hash_vocab_size must be 0 for from_quantized: load such a layer with set_state_dict")
     # Otherwise an engine's scale block would straddle gate and up.
     check_int("intermediate_size", config.intermediate_size, BLOCK, multiple_of=BLOCK)
     check_int("shared_intermediate_size", config.shared_intermediate_size, 0, multiple_of=BLOCK)
@@ -86,9 +89,8 @@ def from_engine(
 def from_checkpoint(shard: Shard, formats: Formats, stored: StoredLayer) -> State:
     router, scales = stored.router(), stored.activation_scales() if formats.routed.calibrated else None
     with places.as_default(router.place):
-        state = _router_state(
-            shard.config, router, router, stored.selection_bias(), stored.router_bias(), stored.shared_gate()
-        )
+        others = stored.selection_bias(), stored.router_bias(), stored.shared_gate(), stored.expert_table()
+        state = _router_state(shard.config, router, router, *others)
         state |= _activation_state(formats.routed, scales, router)
         return state | expert_state(*shard.with_biases(shard.read(stored, formats), stored.expert_biases()))
 
@@ -120,10 +122,16 @@ def _router_state(
     selection_bias: paddle.Tensor | None,
     router_bias: paddle.Tensor | None = None,
     shared_gate: paddle.Tensor | None = None,
+    expert_table: paddle.Tensor | None = None,
 ) -> State:
-    options = {"router_bias": (LOGIT_BIAS, router_bias), "shared_gate": (SHARED_GATE, shared_gate)}
+    # By argument: its name in the state dict, its value, and the field of the config that asks for it.
+    options = {
+        "router_bias": (LOGIT_BIAS, router_bias, "router_bias"),
+        "shared_gate": (SHARED_GATE, shared_gate, "shared_gate"),
+        "expert_table": (EXPERT_TABLE, expert_table, "hash_vocab_size"),
+    }
     if router is None:
-        for argument, (_, tensor) in {"selection_bias": (BIAS, selection_bias), **options}.items():
+        for argument, (_, tensor, *_) in {"selection_bias": (BIAS, selection_bias), **options}.items():
             if tensor is not None:
                 raise ValueError(f"{argument} must be None when there is no router")
         return {}
@@ -131,10 +139,13 @@ def _router_state(
     state = {ROUTER: as_stored("router", router, specs[ROUTER], beside)}
     if isinstance(bias, paddle.Tensor) and bias.shape == [1, config.num_experts]:
         bias = bias[0]
-    state[BIAS] = (
-        paddle.zeros(*specs[BIAS]) if bias is None else as_stored("selection_bias", bias, specs[BIAS], beside).clone()
-    )
-    for argument, (name, tensor) in options.items():
-        if _wants(argument, tensor is not None, config, argument):
+    if bias is not None:
+        if config.hash_vocab_size:
+            raise ValueError("selection_bias must be None in a hash layer, whose table chooses the experts")
+        state[BIAS] = as_stored("selection_bias", bias, specs[BIAS], beside).clone()
+    elif BIAS in specs:
+        state[BIAS] = paddle.zeros(*specs[BIAS])
+    for argument, (name, tensor, field) in options.items():
+        if _wants(argument, tensor is not None, config, field):
             state[name] = as_stored(argument, tensor, specs[name], beside).clone()
     return state

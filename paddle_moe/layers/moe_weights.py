@@ -18,18 +18,22 @@ from paddle_moe.parallel.collectives import check_sums_are_invariant
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.parallel.shard import Shard
 from paddle_moe.reference.moe import LoadedExperts
-from paddle_moe.router import Router, join_terms, split_terms
+from paddle_moe.router import Router, check_expert_table, join_terms, split_terms
 
 ROUTER, BIAS, SHARED = "gate.weight", "gate.e_score_correction_bias", "shared_experts."
 LOGIT_BIAS, SHARED_GATE = "gate.bias", "shared_expert_gate.weight"
-ACTIVATION_SCALES = "activation_scales"
+ACTIVATION_SCALES, EXPERT_TABLE = "activation_scales", "gate.tid2eid"
 
 
 def router_specs(config: MoEConfig) -> dict[str, TensorSpec]:
-    shapes = {ROUTER: [config.num_experts, config.hidden_size], BIAS: [config.num_experts]}
+    shapes = {ROUTER: [config.num_experts, config.hidden_size]}
+    shapes |= {} if config.hash_vocab_size else {BIAS: [config.num_experts]}
     shapes |= {LOGIT_BIAS: [config.num_experts]} if config.router_bias else {}
     shapes |= {SHARED_GATE: [1, config.hidden_size]} if config.shared_gate else {}
-    return {name: TensorSpec(shape, paddle.float32) for name, shape in shapes.items()}
+    specs = {name: TensorSpec(shape, paddle.float32) for name, shape in shapes.items()}
+    if config.hash_vocab_size:
+        specs[EXPERT_TABLE] = TensorSpec([config.hash_vocab_size, config.top_k], paddle.int64)
+    return specs
 
 
 def expert_specs(shard: Shard, formats: Formats) -> dict[str, TensorSpec]:
@@ -46,15 +50,16 @@ def expert_state(routed: Experts | None, shared: Experts | None) -> State:
 def _pack_router(state: State) -> Router:
     """A gate on the shared expert is one more logit."""
     weight, logit_bias = state[ROUTER], state.get(LOGIT_BIAS)
+    bias = state[BIAS] if BIAS in state else paddle.zeros([len(weight)], "float32")
     if SHARED_GATE in state:
         weight = copies.join_rows([weight, state[SHARED_GATE]])
         logit_bias = None if logit_bias is None else copies.join_rows([logit_bias, paddle.zeros([1], "float32")])
-    return Router(*split_terms(weight), state[BIAS], logit_bias)
+    return Router(*split_terms(weight), bias, logit_bias)
 
 
-def _unpack_router(router: Router) -> State:
+def _unpack_router(router: Router, table: paddle.Tensor | None) -> State:
     weight, count = join_terms(router.terms), len(router.bias)
-    state = {ROUTER: weight[:count], BIAS: router.bias}
+    state = {ROUTER: weight[:count]} | ({BIAS: router.bias} if table is None else {EXPERT_TABLE: table})
     state |= {} if router.logit_bias is None else {LOGIT_BIAS: router.logit_bias[:count]}
     return state | ({SHARED_GATE: weight[count:]} if len(weight) > count else {})
 
@@ -88,7 +93,8 @@ class MoeWeights(QuantizedLayer):
         self.shared_format, self._in_place = Formats.named(weight_format, shared_format).shared.name, in_place
         if not self.config.shared_intermediate_size and self.shared_format != weight_format:
             raise ValueError(f"shared_format must be None, as shared_intermediate_size is 0, not {shared_format!r}")
-        self._shared_is_alone = shard.parallel == "expert" or self.shared_format != weight_format
+        has_given_routes = shard.parallel == "expert" or self.config.hash_vocab_size > 0
+        self._shared_is_alone = has_given_routes or self.shared_format != weight_format
         self._fill(state)
 
     @property
@@ -126,7 +132,9 @@ class MoeWeights(QuantizedLayer):
 
     def _check_values(self, state: State) -> None:
         # An infinite bias is allowed: it excludes an expert, or always chooses it.
-        super()._check_values(state | ({BIAS: state[BIAS].clip(-1, 1)} if self._has_router else {}))
+        super()._check_values(state | ({BIAS: state[BIAS].clip(-1, 1)} if BIAS in state else {}))
+        if EXPERT_TABLE in state:
+            check_expert_table(EXPERT_TABLE, state[EXPERT_TABLE], self.config.num_experts)
 
     def _pack_experts(self, plain: Experts, is_shared: bool, backend: Backend) -> Experts:
         config = self.shard.shared_config if is_shared and self._shared_is_alone else self.shard.routed_config
@@ -152,6 +160,8 @@ class MoeWeights(QuantizedLayer):
                 state[SHARED_GATE] if self.config.shared_gate else paddle.zeros([1, self.config.hidden_size], "float32")
             )
             buffers |= _router_buffers(Router(*split_terms(gate), paddle.zeros([1], "float32")), "shared_router_")
+        if EXPERT_TABLE in state:
+            buffers["expert_table"] = state[EXPERT_TABLE]
         if ACTIVATION_SCALES in state:
             buffers[ACTIVATION_SCALES] = state[ACTIVATION_SCALES]
         if shard.parallel:
@@ -160,7 +170,8 @@ class MoeWeights(QuantizedLayer):
 
     def _unpack(self) -> State:
         buffers, routed, shared = self._buffers, self._unpack_experts(False), self._unpack_experts(True)
-        state = _unpack_router(router) if (router := _router_among(buffers, "router_")) else {}
+        router = _router_among(buffers, "router_")
+        state = _unpack_router(router, buffers.get("expert_table")) if router else {}
         others = {name: buffers[name] for name in (ACTIVATION_SCALES, BOUNDS) if name in buffers}
         return state | expert_state(routed, shared) | others
 
@@ -177,4 +188,5 @@ class MoeWeights(QuantizedLayer):
             config = config if shared else dataclasses.replace(config, shared_intermediate_size=0, shared_gate=False)
             experts = LoadedExperts(config, formats.routed, backend, Experts.among(buffers), shared, scales, invariant)
         router, shared_router = (_router_among(buffers, prefix) for prefix in ("router_", "shared_router_"))
-        return LocalWeights(shard, formats.routed, backend, invariant, router, experts, shared_alone, shared_router)
+        parts = router, experts, shared_alone, shared_router, buffers.get("expert_table")
+        return LocalWeights(shard, formats.routed, backend, invariant, *parts)

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from paddle_moe import places
-from paddle_moe.checks import FLOAT_TYPES, check_tensor
+from paddle_moe.checks import FLOAT_TYPES, INDEX_TYPES, check_tensor
 from paddle_moe.formats import CODE_TYPES, TensorSpec
 
 State = dict[str, paddle.Tensor]
@@ -15,7 +15,8 @@ State = dict[str, paddle.Tensor]
 def as_stored(name: str, value: paddle.Tensor, spec: TensorSpec, beside: paddle.Tensor | None = None) -> paddle.Tensor:
     """`value`, checked, contiguous and in the dtype that the layer keeps. It is copied only if it has to be."""
     is_codes = spec.dtype in CODE_TYPES
-    check_tensor(name, value, CODE_TYPES if is_codes else FLOAT_TYPES, spec.shape, beside)
+    accepted = CODE_TYPES if is_codes else INDEX_TYPES if spec.dtype in INDEX_TYPES else FLOAT_TYPES
+    check_tensor(name, value, accepted, spec.shape, beside)
     value = value.detach().contiguous()
     if value.dtype != spec.dtype:
         value = value.view(spec.dtype) if is_codes else value.astype(spec.dtype)

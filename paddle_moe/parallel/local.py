@@ -22,9 +22,32 @@ class LocalWeights(NamedTuple):
     batch_invariant: bool
     router: Router | None
     experts: LoadedExperts | None
-    # Under expert parallelism, or in a format of its own, the shared expert is a layer of one routed expert.
+    # The shared expert as a layer of one routed expert: under expert parallelism, in its own format or in a hash layer.
     shared_alone: LoadedExperts | None
     shared_router: Router | None
+    expert_table: paddle.Tensor | None  # a hash layer's: int64 [token ids, top_k]
+
+
+def route(
+    x: paddle.Tensor, local: LocalWeights, token_ids: paddle.Tensor | None, live_rows: paddle.Tensor | None = None
+) -> list[paddle.Tensor]:
+    """The ids and weights. Only a hash layer has `token_ids`, and only it leaves out the rows from `live_rows` on."""
+    assert local.router
+    config, options = local.shard.config, (local.backend, local.batch_invariant)
+    if token_ids is None:
+        return calls.route(x, config, local.router, *options)
+    return calls.hash_route(x, token_ids, live_rows, config, local.router, local.expert_table, *options)
+
+
+def forward_with_routes(
+    x: paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor, local: LocalWeights
+) -> paddle.Tensor:
+    """`forward` for a layer whose shared expert, if it has one, runs alone."""
+    assert local.experts
+    routed = calls.experts(x, ids, weights, local.experts)
+    if local.shared_alone and local.shared_router:
+        return calls.forward(x, local.shared_router, local.shared_alone, Fusion(residual=routed))
+    return routed
 
 
 def forward(x: paddle.Tensor, local: LocalWeights, fusion: Fusion = NO_FUSION) -> paddle.Tensor:

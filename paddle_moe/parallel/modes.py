@@ -1,4 +1,4 @@
-"""One call of a parallel layer. The layer has checked the tensors."""
+"""One call of a layer whose steps are separate ops: a parallel or a hash layer. The layer has checked the tensors."""
 
 import dataclasses
 import zlib
@@ -15,25 +15,26 @@ from paddle_moe.parallel import local as on_rank
 from paddle_moe.parallel.local import LocalWeights
 from paddle_moe.reference.decoder import Fusion, rms_norm
 from paddle_moe.reference.messages import Payload, add_replies, message_layout, pack_messages
-from paddle_moe.router import Router
 
 
 def forward(
-    x: paddle.Tensor, router: Router, local: LocalWeights, capacity: int | None, fusion: Fusion
+    x: paddle.Tensor, token_ids: paddle.Tensor | None, local: LocalWeights, capacity: int | None, fusion: Fusion
 ) -> paddle.Tensor:
-    """A parallel layer runs the steps of `fusion` as separate ops, and routes padding rows like any others."""
+    """The steps of `fusion` are separate ops too. Without `token_ids`, padding rows are routed like any others."""
     _check_call(x, local, capacity)
-    with places.as_default(x.place):
+    with places.as_default(places.place_of(x)):
         if fusion.norm_weight is not None:
             x, _ = dispatch.run("rms_norm", rms_norm, x, fusion.norm_weight, None, fusion.eps, backend=local.backend)
-        if local.shard.parallel == "expert" or fusion.chosen is not None:
-            ids, weights = calls.route(x, local.shard.config, router, local.backend, local.batch_invariant)
+        if local.shard.parallel == "expert" or fusion.chosen is not None or token_ids is not None:
+            ids, weights = on_rank.route(x, local, token_ids, fusion.live_rows)
             fusion.record(ids)
         if local.shard.parallel == "expert":
             y = _across_experts(x, ids, weights, local, capacity, with_shared=True)
+        elif token_ids is not None:
+            y = _sum_of_slices(x, local, lambda _: on_rank.forward_with_routes(x, ids, weights, local))
         else:
             y = _sum_of_slices(x, local, lambda _: on_rank.forward(x, local))
-        if (fusion.residual is None and fusion.scale == 1) or not y.size:
+        if (fusion.residual is None and fusion.scale == 1) or 0 in y.shape:
             return y
         return dispatch.call_reference(fusion.finish, y.astype("float32"), y.dtype)
 
@@ -50,7 +51,7 @@ def experts(
 
 def settings(local: LocalWeights) -> dict[str, Any]:
     """All that ranks must agree on."""
-    router = local.router
+    router, table = local.router, local.expert_table
     return {
         "parallel": local.shard.parallel,
         **dataclasses.asdict(local.shard.config),
@@ -59,19 +60,20 @@ def settings(local: LocalWeights) -> dict[str, Any]:
         "batch_invariant": local.batch_invariant,
         "The router's checksum": router
         and [zlib.crc32(part.numpy().tobytes()) for part in (router.terms, *router.tensors[2:])],
+        "The expert table's checksum": None if table is None else zlib.crc32(table.numpy().tobytes()),
     }
 
 
 def _check_call(x: paddle.Tensor, local: LocalWeights, capacity: int | None) -> None:
     if capacity is not None and local.shard.parallel != "expert":
         raise ValueError(f'capacity must be None unless parallel is "expert", not {capacity!r}')
-    if not isinstance(x, paddle.Tensor):
+    if local.shard.parallel and not isinstance(x, paddle.Tensor):
         raise ValueError("A parallel layer cannot be traced into a static graph: use to_static(full_graph=False).")
 
 
 def _sum_of_slices(x: paddle.Tensor, local: LocalWeights, call: Callable[..., paddle.Tensor]) -> paddle.Tensor:
     partial = call(local.experts) if local.experts else paddle.zeros_like(x)
-    return collectives.all_reduce(partial, local.shard.group) if partial.size else partial
+    return collectives.all_reduce(partial, local.shard.group) if local.shard.parallel and partial.size else partial
 
 
 def _across_experts(

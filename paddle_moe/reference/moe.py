@@ -38,10 +38,14 @@ class LoadedExperts:
     kernel_arguments: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict, init=False)
 
 
+def _logits(tokens: paddle.Tensor, router: Router) -> paddle.Tensor:
+    logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
+    return logits if router.logit_bias is None else logits + router.logit_bias
+
+
 def _choose(tokens: paddle.Tensor, config: MoEConfig, router: Router) -> list[paddle.Tensor]:
     """The ids, their weights and all the logits."""
-    logits = paddle.matmul(tokens, join_terms(router.terms), transpose_y=True)
-    logits = logits if router.logit_bias is None else logits + router.logit_bias
+    logits = _logits(tokens, router)
     own = logits[:, : config.num_experts] if logits.shape[1] > config.num_experts else logits
     rule = config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_groups
     return [*routing.route(own, router.bias, *rule, config.routed_scaling_factor, config.group_scoring), logits]
@@ -91,15 +95,43 @@ def _sums(
     return _weighted_sum(inputs, ids, weights, experts.down["weight"].shape[0], expert)
 
 
+def _score_type(backend: Backend) -> str:
+    """On a CPU, the last bit of a float32 exponential depends on the row's place in the batch."""
+    return "float64" if backend is Backend.CPU else "float32"
+
+
 def _shared_gates(logits: paddle.Tensor, backend: Backend) -> paddle.Tensor:
-    """On a CPU, the last bit of a float32 sigmoid depends on the row's place in the batch."""
-    return F.sigmoid(logits[:, -1:].astype("float64" if backend is Backend.CPU else "float32")).astype("float32")
+    return F.sigmoid(logits[:, -1:].astype(_score_type(backend))).astype("float32")
 
 
 def route(
     x: paddle.Tensor, config: MoEConfig, router: Router, backend: Backend, choose: Step = _choose
 ) -> list[paddle.Tensor]:
     return [shaped_like(tensor, x) for tensor in choose(exact_rows(x), config, router)[:2]]
+
+
+def _without_padding(ids: paddle.Tensor, live_rows: paddle.Tensor | None) -> paddle.Tensor:
+    """`ids` with -1 in the rows from `live_rows` on."""
+    if live_rows is None:
+        return ids
+    is_live = (indices_along(ids, 0) < live_rows.astype("int64")).astype("int64")
+    return (ids + 1) * (is_live if ids.ndim == 1 else is_live.unsqueeze(1)) - 1
+
+
+def hash_route(
+    x: paddle.Tensor,
+    token_ids: paddle.Tensor,
+    live_rows: paddle.Tensor | None,
+    config: MoEConfig,
+    router: Router,
+    table: paddle.Tensor,
+    backend: Backend,
+    logits: Step = _logits,
+) -> list[paddle.Tensor]:
+    own = logits(exact_rows(x), router)[:, : config.num_experts].astype(_score_type(backend))
+    token_ids = _without_padding(token_ids.flatten().astype("int64"), live_rows)
+    rule = config.scoring, config.renormalize, config.routed_scaling_factor
+    return [shaped_like(tensor, x) for tensor in routing.hash_route(own, table, token_ids, *rule)]
 
 
 def experts(
@@ -120,9 +152,7 @@ def forward(
 ) -> paddle.Tensor:
     rows = prologue(x, fusion)
     tokens, (ids, weights, logits) = in_16_bits(rows, x), choose(rows, loaded.config, router)
-    if fusion.live_rows is not None:
-        is_live = indices_along(tokens, 0) < fusion.live_rows.astype("int64")
-        ids = (ids + 1) * is_live.astype("int64").unsqueeze(1) - 1
+    ids = _without_padding(ids, fusion.live_rows)
     fusion.record(ids)
     total = sums(tokens, ids, weights, loaded, loaded.routed)
     if loaded.shared is not None:

@@ -43,6 +43,24 @@ def _sum_in_pairs(columns: list[paddle.Tensor]) -> paddle.Tensor:
     return _sum_in_pairs(columns[:half]) + _sum_in_pairs(columns[half:])
 
 
+def _scores(logits: paddle.Tensor, scoring: str) -> paddle.Tensor:
+    if scoring != "softmax":
+        return F.sigmoid(logits) if scoring == "sigmoid" else _softplus(logits).sqrt()
+    # Paddle's own softmax floors its exponents at -64 on the CPU.
+    powers = paddle.exp(logits - logits.max(axis=-1, keepdim=True))
+    return powers / powers.sum(axis=-1, keepdim=True)
+
+
+def _weights(
+    scores: paddle.Tensor, ids: paddle.Tensor, scoring: str, renormalize: bool, scaling_factor: float
+) -> paddle.Tensor:
+    weights = paddle.take_along_axis(scores, ids, axis=1, broadcast=False)
+    if renormalize:
+        total = _sum_in_pairs(paddle.split(weights, ids.shape[1], axis=1))
+        weights = weights / (total.clip(min=_LEAST_NORMAL) if scoring == "softmax" else total + 1e-20)
+    return weights * scaling_factor
+
+
 def _choose(
     scores: paddle.Tensor,
     merits: paddle.Tensor,
@@ -58,11 +76,7 @@ def _choose(
     if groups is not None:
         merits, enough = _keep_best_groups(merits, *groups)
     ids = _order(merits)[:, :top_k]
-    weights = paddle.take_along_axis(scores, ids, axis=1, broadcast=False)
-    if renormalize:
-        total = _sum_in_pairs(paddle.split(weights, top_k, axis=1))
-        weights = weights / (total.clip(min=_LEAST_NORMAL) if scoring == "softmax" else total + 1e-20)
-    weights = weights * scaling_factor
+    weights = _weights(scores, ids, scoring, renormalize, scaling_factor)
     if groups is not None:
         ids = paddle.where(enough, ids, paddle.ones_like(ids).cumsum(axis=1) - 1)
         weights = paddle.where(enough, weights, paddle.full_like(weights, 1 / top_k))
@@ -81,15 +95,27 @@ def route(
     group_scoring: str = "best_two",
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The int64 ids and float32 weights, each [tokens, top_k], for float32 `logits` [tokens, experts]."""
-    if scoring == "softmax":
-        # Paddle's own softmax floors its exponents at -64 on the CPU.
-        powers = paddle.exp(logits - logits.max(axis=-1, keepdim=True))
-        scores = powers / powers.sum(axis=-1, keepdim=True)
-    else:
-        scores = F.sigmoid(logits) if scoring == "sigmoid" else _softplus(logits).sqrt()
+    scores = _scores(logits, scoring)
     groups = (num_groups, top_groups, group_scoring == "best") if num_groups > 1 else None
     merits = scores if bias is None else scores + bias
     return _choose(scores, merits, top_k, scoring, renormalize, groups, scaling_factor)
+
+
+def hash_route(
+    logits: paddle.Tensor,
+    table: paddle.Tensor,
+    token_ids: paddle.Tensor,
+    scoring: str,
+    renormalize: bool,
+    scaling_factor: float,
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The rows of `table` that int64 `token_ids` name, and their weights. Another id gets experts -1 and weights 0."""
+    if logits.shape[0] == 0:
+        return table[:0], paddle.zeros([0, table.shape[1]], "float32")
+    rows = token_ids.clip(0, table.shape[0] - 1)
+    ids, is_known = paddle.gather(table, rows), (rows == token_ids).unsqueeze(1)
+    weights = _weights(_scores(logits, scoring), ids, scoring, renormalize, scaling_factor).astype("float32")
+    return (ids + 1) * is_known.astype("int64") - 1, paddle.where(is_known, weights, paddle.zeros_like(weights))
 
 
 def softmax_topk(

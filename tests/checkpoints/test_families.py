@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 
+import numpy as np
+import paddle
 import pytest
 import torch
 import transformers
@@ -11,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddle_moe import FusedMoE, checkpoints
-from paddle_moe.checkpoints.families import config_of
+from paddle_moe.checkpoints.families import config_of, hash_vocab_size
 from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
 from paddle_moe.models.families import DECODER_FAMILIES
 from paddle_moe.parallel.shard import MODES
@@ -29,6 +31,7 @@ from tests.equipment.family_cases import (
     moe_output,
 )
 from tests.equipment.moe_cases import array, relative_error, tensor
+from tests.equipment.op_checks import to_paddle
 from tests.equipment.played_ranks import play_well, played_groups
 
 
@@ -101,10 +104,64 @@ def test_deepseek_v2_ranks_a_group_by_its_best_score(tmp_path):
     assert_agrees(stored, x, moe_output(model, x))
 
 
-def test_deepseek_v4_s_hash_layers_are_refused_by_name(tmp_path):
-    make_family_model("deepseek_v4").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.gate\.tid2eid makes this a hash layer"):
-        FusedMoE.from_pretrained(tmp_path, 0)
+def hash_case(folder, is_original=True, **changes):
+    """Saves a DeepSeek-V4, and returns its first block, tokens and their ids."""
+    model = make_family_model("deepseek_v4", **changes)
+    model.save_pretrained(folder, save_original_format=is_original)
+    return model.model.layers[0].mlp, random_tokens(), torch.randint(32, (2, 20))
+
+
+@pytest.mark.parametrize(("scoring", "is_original"), [("sqrtsoftplus", True), ("sigmoid", False)])
+def test_deepseek_v4_s_hash_layer_agrees_with_transformers(tmp_path, device, scoring, is_original):
+    block, x, ids = hash_case(tmp_path, is_original, scoring_func=scoring)
+    inputs, token_ids = tensor(x, "float32").to(device), to_paddle(ids.numpy(), device)
+    paddle.set_device(device)
+    layer = FusedMoE.from_pretrained(tmp_path, 0)
+    chosen, weights = (value.cpu().numpy().reshape(40, 3) for value in layer.route(inputs, token_ids=token_ids))
+    _, their_weights, their_chosen = block.gate(x, ids)
+    np.testing.assert_array_equal(chosen, their_chosen)
+    np.testing.assert_allclose(weights, their_weights, rtol=2e-5)
+    assert relative_error(array(layer(inputs, token_ids=token_ids)), block(x, ids).numpy()) < 0.01
+
+
+@pytest.mark.parametrize("parallel", MODES)
+def test_ranks_load_a_hash_layer(tmp_path, parallel):
+    (block, x, ids), groups = hash_case(tmp_path, moe_intermediate_size=192), played_groups(2)
+
+    def run(rank):
+        layer = FusedMoE.from_pretrained(tmp_path, 0, group=groups[rank], parallel=parallel)
+        return layer(tensor(x, "float32"), token_ids=to_paddle(ids.numpy()))
+
+    assert max(relative_error(array(y), block(x, ids).numpy()) for y in play_well(groups, run)) < 0.01
+
+
+def test_the_releases_count_their_hash_layers(tmp_path):
+    hash_case(tmp_path)
+    edit_config(tmp_path, mlp_layer_types=None, num_hash_layers=1)
+    assert [checkpoints.open_layer(tmp_path, index).config.hash_vocab_size for index in range(2)] == [32, 0]
+    types = transformers.AutoConfig.for_model("deepseek_v4").mlp_layer_types
+    sizes = [hash_vocab_size({"model_type": "deepseek_v4", "vocab_size": 32}, index) for index in range(len(types))]
+    assert sizes == [32 * (each == "hash_moe") for each in types]
+
+
+@pytest.mark.parametrize(
+    ("index", "changes", "entry", "words"),
+    [
+        (0, {"mlp_layer_types": None, "num_hash_layers": 0}, 0, r"gate\.tid2eid has no place"),
+        (1, {"mlp_layer_types": None, "num_hash_layers": 2}, 0, r"no tensor .*1\.ffn\.gate\.tid2eid"),
+        (0, {"mlp_layer_types": ["hash", "moe"]}, 0, "config.json: mlp_layer_types must be"),
+        (0, {"vocab_size": 33}, 0, r"tid2eid has shape \[32, 3\], but the config implies \[33, 3\]"),
+        (0, {}, 8, r"safetensors: .*tid2eid must name experts from 0 to 7, not 8"),
+    ],
+)
+def test_a_table_that_contradicts_the_config_is_refused(tmp_path, index, changes, entry, words):
+    hash_case(tmp_path)
+    tensors = read_tensors(tmp_path)
+    next(value for name, value in tensors.items() if name.endswith("tid2eid"))[5, 1] = entry
+    write_tensors(tmp_path, tensors)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=words):
+        FusedMoE.from_pretrained(tmp_path, index)
 
 
 def test_gpt_oss_s_blocks_are_kept_and_have_the_values_of_transformers(tmp_path):

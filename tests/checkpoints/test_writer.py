@@ -35,7 +35,7 @@ ERRORS = {"fp8": 0.0265, "nvfp4": 0.081}
 MODELS = {model_type: (model_type, WHOLE_BLOCKS) for model_type in FAMILIES}
 # `transformers` takes two scales for two equal halves of these widths.
 MODELS["short_blocks"] = ("ernie4_5_moe", {"hidden_size": 192, "moe_intermediate_size": 240})
-REFUSED = {"ernie4_5_vl_moe": "each modality", "gpt_oss": "with biases", "deepseek_v4": "hash layer"}
+REFUSED = {"ernie4_5_vl_moe": "each modality", "gpt_oss": "with biases"}
 WRITTEN = sorted({*MODEL_TYPES, *MODELS} - {*REFUSED})
 STACKED_FAMILIES = ("aria", "granitemoe", "lara_mini", "mistral", "qwen3_vl_moe")
 
@@ -143,6 +143,15 @@ def test_fastdeploy_finds_scales_for_every_projection(tmp_path, device, model_ty
     matrix = checkpoints.read_linear(files, name, exact.shape).load()
     assert matrix.kind == "fp8"
     assert relative_error(array(matrix.decode()), exact) == pytest.approx(ERRORS["fp8"], rel=0.05)
+
+
+def test_a_hash_layer_keeps_its_table(tmp_path):
+    save_and_quantize(tmp_path, "deepseek_v4")
+    ours, exact = (FusedMoE.from_pretrained(tmp_path / folder, 0) for folder in ("dest", "source"))
+    assert_same_bits(ours.state_dict()["gate.tid2eid"], exact.state_dict()["gate.tid2eid"])
+    x, ids = tokens(ours.config, 32), paddle.arange(32)
+    assert ours.weight_format == "fp8"
+    assert relative_error(array(ours(x, token_ids=ids)), array(exact(x, token_ids=ids))) < 0.08
 
 
 def test_fastdeploy_refuses_latent_attention(tmp_path):

@@ -81,6 +81,9 @@ def make_family_model(model_type, **changes):
     for block in moe_modules(model, 1):
         for name, value in block.state_dict().items():
             value.normal_(std=0.03 if "bias" in name else 0.1)
+    for name, table in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            table.copy_(torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]])
     for value in model.state_dict().values():
         value.copy_(value.bfloat16() if value.is_floating_point() else value)
     return model

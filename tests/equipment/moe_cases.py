@@ -35,6 +35,11 @@ def tokens(config, count, dtype="bfloat16", seed=1):
     return tensor(uneven_normal(np.random.default_rng(seed), (count, config.hidden_size), (1, 128)), dtype)
 
 
+def expert_table(config, seed=0):
+    """Some rows name an expert twice."""
+    return np.random.default_rng(seed).integers(config.num_experts, size=(config.hash_vocab_size, config.top_k))
+
+
 @functools.cache
 def float_weights(config, seed=0):
     generator = np.random.default_rng(seed)
@@ -55,6 +60,9 @@ def float_weights(config, seed=0):
         weights["router_bias"] = tensor(generator.standard_normal(count), "float32")
     if config.shared_gate:
         weights["shared_gate"] = matrices(1, hidden).astype("float32") * 1.001
+    if config.hash_vocab_size:
+        del weights["selection_bias"]
+        weights["expert_table"] = paddle.to_tensor(expert_table(config, seed), place="cpu")
     if config.expert_bias:
         rows = {"gate_up_bias": 2 * config.intermediate_size, "down_bias": hidden}
         weights |= {name: tensor(generator.standard_normal((count, each)) / 2) for name, each in rows.items()}

@@ -8,6 +8,7 @@ import paddle
 
 from paddle_moe import FP8Linear, FusedMoE, MoEConfig
 from paddle_moe.backends.cuda import SM100_FORMATS
+from paddle_moe.config import SCORINGS
 from paddle_moe.formats import FORMATS
 from tests.equipment.catalogue.backends import FP8_BACKENDS, GPU_BACKENDS, ORACLE
 from tests.equipment.catalogue.calls import BF16, FEW, MANY, SOME, Call, Dice, entry, live_rows
@@ -59,6 +60,9 @@ def _float_weights(dice, config, weight_format):
     }
     if width := config.shared_intermediate_size:
         weights |= {"shared_gate_up": matrices(2 * width, hidden), "shared_down": matrices(hidden, width)}
+    if config.hash_vocab_size:
+        del weights["selection_bias"]
+        weights["expert_table"] = dice.values.integers(count, size=(config.hash_vocab_size, config.top_k))
     if config.router_bias:
         weights["router_bias"] = dice.normal(count)
     if config.shared_gate:
@@ -120,6 +124,27 @@ def _options(dice, weight_format):
     options["group_scoring"] = dice.pick("group_scoring", "best_two", "best")
     options["hidden_act"] = dice.pick("hidden_act", "swiglu", "swiglu_oai")
     return _forward_call(dice, dataclasses.replace(config, **options), weight_format)
+
+
+def _hash_case(dice, config, weight_format):
+    options = {"scoring": dice.pick("other_scoring", *SCORINGS), "router_bias": dice.flag("router_bias")}
+    config = dataclasses.replace(config, num_groups=1, top_groups=1, hash_vocab_size=50, **options)
+    x = _tokens(dice, config)
+    token_ids = dice.values.integers(-2, 52, len(x)).astype(dice.index_type())
+    return _layers(config, weight_format, routes=True), {"x": x, "token_ids": token_ids}
+
+
+@entry("FusedMoE.hash", weight_format=["fp8"], backend=["sm100"])
+@entry("FusedMoE.hash", weight_format=["mxfp4"], backend=GPU_BACKENDS)
+def _hash(dice, weight_format):
+    layers, tensors = _hash_case(dice, _config(dice), weight_format)
+    return Call(layers, tensors, {0: TOLERANCES[weight_format]}, by_row=tuple(tensors))
+
+
+@entry("FusedMoE.hash_route", backend=GPU_BACKENDS)
+def _hash_route(dice):
+    layers, tensors = _hash_case(dice, _config(dice, (16, 144, 1152), (FEW, SOME, MANY), [16], [0]), "bf16")
+    return Call(lambda device: layers(device).route, tensors, {1: FLOAT32}, by_row=tuple(tensors))
 
 
 def _forward_call(dice, config, weight_format):
