@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_moe import places
-from paddle_moe.backends.finite import check_finite
 from paddle_moe.checkpoints import StoredLayer
 from paddle_moe.checks import FLOAT_TYPES, check_choice
 from paddle_moe.dispatch import Backend
@@ -88,15 +87,14 @@ class _WeightLoader:
         self._model, self._settings_by_block = model, settings_by_block
 
     def __call__(self, pairs: Pairs) -> None:
-        """Write float tensors into the model's own memory. A wrong name or shape raises before any is written."""
+        """Write float tensors into the model's own memory. A wrong name, shape or value raises before any write."""
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for path, given in self._names.by_layer(pairs).items():
                 layer = self._model.get_sublayer(path)
                 if path in self._settings_by_block:
                     _write_block(layer, given)
                     continue
-                for use, name, tensor in given:
-                    check_finite(name, tensor)
+                for use, _, tensor in given:
                     with places.as_default((target := getattr(layer, use.detail)).place):
                         overwrite(target.detach(), here(tensor).contiguous())
 

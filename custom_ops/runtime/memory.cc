@@ -72,23 +72,6 @@ class Staging {
   size_t capacity_ = 0, size_ = 0;
 };
 
-// Tensors of one shape, dtype and device, along a new first axis. Unlike Paddle's `stack` it takes every dtype.
-Tensor Stack(const Tensors& tensors) {
-  const Tensor& first = tensors.at(0);
-  const DeviceScope scope(first);
-  Shape shape = first.shape();
-  shape.insert(shape.begin(), tensors.size());
-  const Tensor stack = Allocate(common::make_ddim(shape), first.dtype(), first.place());
-  const size_t bytes = BytesOf(first);
-  for (size_t i = 0; i < tensors.size() && bytes; ++i) {
-    if (tensors[i].dims() != first.dims() || tensors[i].dtype() != first.dtype())
-      throw pybind11::value_error("stacked tensors must have one shape and one dtype");
-    CheckCuda(cudaMemcpyAsync(Data<char>(stack) + i * bytes, Data(Aligned(tensors[i])), bytes, cudaMemcpyDeviceToDevice,
-                              scope.stream()));
-  }
-  return stack;
-}
-
 size_t FreeMemory(const Tensor& anchor) {
   const DeviceScope scope(anchor);
   size_t free = 0, total = 0;
@@ -102,7 +85,6 @@ const PythonExports exports([](pybind11::module_& module) {
       .def("upload", &Staging::Upload)
       .def("download", &Staging::Download)
       .def("read", &Staging::Read);
-  module.def("stack", &Stack);
   module.def("free_memory", &FreeMemory);
 });
 

@@ -98,7 +98,8 @@ class Linear(QuantizedLayer):
         if bias is not None:
             check_tensor(names[1], bias, FLOAT_TYPES, [out_features], weight)
         with places.as_default(weight.place):
-            state = quantize_matrix(names[0], weight, weight_format)
+            check_finite(names[0], weight)
+            state = quantize_matrix(weight, weight_format)
             state |= {} if bias is None else {"bias": bias.detach().astype("float32").clone()}
         return cls(in_features, out_features, weight_format, bias_attr="bias" in state, _state=state, **options)
 
@@ -165,9 +166,8 @@ def _forward(layer: Linear, x: paddle.Tensor, norm: Any, residual: Any, scale: f
     return fused_call(calls.linear, x, fusion, layer._operands(x))
 
 
-def quantize_matrix(name: str, weight: paddle.Tensor, weight_format: str) -> Stack:
-    """The tensors of one float matrix [out, in], in memory of their own."""
-    check_finite(name, weight)
+def quantize_matrix(weight: paddle.Tensor, weight_format: str) -> Stack:
+    """The tensors of one finite float matrix [out, in], in memory of their own."""
     return {key: tensor[0] for key, tensor in FORMATS[weight_format].quantize(weight.detach().unsqueeze(0)).items()}
 
 

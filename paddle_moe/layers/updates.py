@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_moe import places
+from paddle_moe.backends.finite import check_all_finite
 from paddle_moe.checkpoints.families import family_of, uses_bias
 from paddle_moe.checkpoints.family_rows import STACKED
 from paddle_moe.checks import FLOAT_TYPES, check_tensor
@@ -84,37 +85,47 @@ class WeightNames:
             self._add(prefix + name, shape, use, in_out and "bias" not in role)
 
     def by_layer(self, pairs: Pairs) -> dict[str, Given]:
-        """Checks every name, dtype and shape."""
+        """Checks every name, dtype, shape and value."""
         found: dict[str, Given] = collections.defaultdict(list)
+        finite = {}
         for name, tensor in dict(pairs).items():
             if (entry := self._entries.get(name)) is None:
                 raise ValueError(f"The model has no weight named {name!r}")
-            is_row = entry.uses[0].role == "selection bias" and getattr(tensor, "ndim", 1) == 2
+            selects = entry.uses[0].role == "selection bias"
+            is_row = selects and getattr(tensor, "ndim", 1) == 2
             check_tensor(name, tensor, FLOAT_TYPES, [1, *entry.shape] if is_row else entry.shape)
             tensor = tensor if tensor.stop_gradient else tensor.detach()
+            finite[name] = _without_infinities(tensor) if selects else tensor
             tensor = tensor.mT if entry.is_transposed else tensor
             for use in entry.uses:
                 found[use.path].append((use, name, tensor))
+        check_all_finite(finite)
         return found
+
+
+def _without_infinities(bias: paddle.Tensor) -> paddle.Tensor:
+    """A selection bias may be infinite: it then excludes an expert, or always chooses it."""
+    with places.as_default(bias.place):
+        return bias.astype("float32").clip(-1, 1)
 
 
 def write_moe(layer: MoeWeights, given: Given) -> None:
     """The layer's device must be the default one. The caller waits for it afterwards."""
     stacks: dict[str, tuple[list, list, list]] = collections.defaultdict(lambda: ([], [], []))
-    for use, name, tensor in given:
+    for use, _, tensor in given:
         tensor = _gate_first(tensor) if use.is_interleaved else tensor
         if use.role == "router":
-            expert_writes.write_router(layer, name, here(tensor))
+            expert_writes.write_router(layer, here(tensor))
         elif use.role == "selection bias":
             if use.detail:
-                expert_writes.write_selection_bias(layer, name, here(tensor))
+                expert_writes.write_selection_bias(layer, here(tensor))
         elif use.role == "logit bias":
-            expert_writes.write_logit_bias(layer, name, here(tensor))
+            expert_writes.write_logit_bias(layer, here(tensor))
         elif use.role == "expert bias":
-            stacks["routed"][2].append((use.detail, name, here(tensor)))
+            stacks["routed"][2].append((use.detail, here(tensor)))
         else:
             is_down, first, count = use.detail
-            stacks[use.role][is_down].append(expert_writes.Matrices(first, count, name, tensor))
+            stacks[use.role][is_down].append(expert_writes.Matrices(first, count, tensor))
     for role, (gate_up, down, biases) in stacks.items():
         expert_writes.write_experts(layer, role == "shared", gate_up, down, biases)
 

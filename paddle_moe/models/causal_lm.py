@@ -225,7 +225,7 @@ class CausalLM(paddle.nn.Layer):
     def load_weights(self, pairs: Pairs) -> None:
         """Quantise float tensors, under the checkpoint's names, into the model's own memory.
 
-        They may come in any order and over several calls. A wrong name or shape raises before any is written.
+        They may come in any order and over several calls. A wrong name, shape or value raises before any write.
         """
         with self._taking_turn():
             self._updater.write(self.decoder, pairs)

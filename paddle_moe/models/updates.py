@@ -16,6 +16,9 @@ from paddle_moe.models.config import DecoderConfig
 from paddle_moe.models.decoder import Decoder
 from paddle_moe.models.parts import Parts, Product, starts_blocks
 
+# By the role of a layer's first tensor. The experts come first, so that the GPU quantises them while the host goes on.
+_TURNS = {"weight": 1, "bias": 1, "plain": 2}
+
 
 class Updater:
     def __init__(self, settings: dict[str, Any], config: DecoderConfig, parts: Parts) -> None:
@@ -25,7 +28,7 @@ class Updater:
     def write(self, decoder: Decoder, pairs: Pairs) -> None:
         by_layer = self._names.by_layer(pairs)
         try:
-            for path, given in by_layer.items():
+            for path, given in sorted(by_layer.items(), key=lambda item: _TURNS.get(item[1][0][0].role, 0)):
                 layer = decoder.get_sublayer(path)
                 layer._load_writes()
                 if isinstance(layer, Linear):
@@ -46,22 +49,21 @@ class Updater:
         kind, state, matrices = FORMATS[layer.weight_format], layer._plain_state(), {}
         product: Product = given[0][0].detail[0]
         starts = [sum(len(piece.rows) for piece in product.pieces[:at]) for at in range(len(product.pieces))]
-        for use, name, tensor in given:
+        for use, _, tensor in given:
             at = use.detail[1]
             _, _, rows, columns = product.pieces[at]
             if use.role == "weight":
-                matrices[at] = name, here(tensor[rows.start : rows.stop, columns.start : columns.stop])
+                matrices[at] = here(tensor[rows.start : rows.stop, columns.start : columns.stop])
             elif product.keeps_bias:
-                check_finite(name, tensor)
                 copies.write_rows(state["bias"], starts[at], here(tensor[rows.start : rows.stop]).astype("float32"))
         if len(starts) == 1 or (not kind.has_scales_across(0) and all(starts_blocks(kind, 0, at) for at in starts)):
-            for at, (name, matrix) in matrices.items():
+            for at, matrix in matrices.items():
                 firsts = kind.specs(starts[at], layer.in_features)
-                for key, tensor in quantize_matrix(name, matrix, kind.name).items():
+                for key, tensor in quantize_matrix(matrix, kind.name).items():
                     copies.write_rows(state[key], firsts[key].shape[0] if at else 0, tensor)
         elif matrices:
             whole = self._with_neighbours(layer, path, state, starts, matrices)
-            state |= quantize_matrix(" or ".join(name for name, _ in matrices.values()), whole, kind.name)
+            state |= quantize_matrix(whole, kind.name)
         for key, tensor in layer._pack(state, Backend(layer.backend)).items():
             copies.write_rows(layer._buffers[key], 0, tensor)
 
@@ -69,11 +71,7 @@ class Updater:
         self, layer: Linear, path: str, state: dict[str, paddle.Tensor], starts: list[int], matrices: dict[int, Any]
     ) -> paddle.Tensor:
         """The whole of a matrix whose parts share scales. Parts from earlier calls are kept until all have come."""
-        for name, matrix in matrices.values():
-            check_finite(name, matrix)
-        pieces = self._pieces.pop(path, {}) | {
-            at: matrix.astype("float32").clone() for at, (_, matrix) in matrices.items()
-        }
+        pieces = self._pieces.pop(path, {}) | {at: matrix.astype("float32").clone() for at, matrix in matrices.items()}
         if len(pieces) == len(starts):
             return copies.join_rows([pieces[at] for at in range(len(starts))])
         self._pieces[path], kind = pieces, FORMATS[layer.weight_format]
@@ -117,6 +115,7 @@ class Updater:
 
 def _write_plain(layer: Any, use: Use, name: str, tensor: paddle.Tensor) -> None:
     rows = use.detail  # this rank's, if it has not all
-    tensor = here(tensor if rows is None else tensor[rows.start : rows.stop]).astype(layer.weight.dtype)
-    check_finite(name, tensor)
-    copies.write_rows(layer.weight, 0, tensor)
+    values = here(tensor if rows is None else tensor[rows.start : rows.stop]).astype(layer.weight.dtype)
+    if values.dtype not in (tensor.dtype, paddle.float32):  # The narrower dtype may have overflowed.
+        check_finite(name, values)
+    copies.write_rows(layer.weight, 0, values)

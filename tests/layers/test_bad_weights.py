@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from paddle_moe import FP8Linear, FusedMoE
-from paddle_moe.backends.finite import check_finite
+from paddle_moe.backends.finite import check_all_finite, check_finite
 from paddle_moe.checks import FLOAT_TYPES
 from paddle_moe.formats import FORMATS, Experts
 from tests.equipment.layer_kinds import CONFIG, KINDS, assert_holds, filled, state_of
@@ -74,3 +74,12 @@ def test_large_weights_are_checked_throughout(device, dtype, shape):
         changed.flat[index] = value
         with pytest.raises(ValueError, match="w must be finite"):
             check_finite("w", tensor(changed, dtype).to(device))
+
+
+@pytest.mark.parametrize("bad", [0, 127, 128, 299])
+def test_the_first_bad_tensor_among_many_is_named(device, bad):
+    arrays = [np.ones(1 + 37 * index % 500, np.float32) for index in range(300)]
+    arrays[bad][-1] = arrays[-1][0] = np.nan
+    tensors = {f"w{at}": tensor(values, FLOAT_TYPES[at % 3]).to(device) for at, values in enumerate(arrays)}
+    with pytest.raises(ValueError, match=f"w{bad} must be finite"):
+        check_all_finite(tensors)

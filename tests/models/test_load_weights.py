@@ -96,9 +96,9 @@ def test_a_wrong_tensor_raises_before_any_is_written(wrong, named):
 @pytest.mark.parametrize(
     "name", [Q, "model.layers.0.mlp.experts.2.down_proj.weight", "model.layers.0.mlp.gate.weight", "model.norm.weight"]
 )
-def test_a_nan_is_never_written(device, name):
+def test_a_nan_stops_the_whole_call(device, name):
     model, value = load("qwen", device, "nvfp4", "int8"), read_tensors(folder_of("qwen"))[name].clone()
     value.view(-1)[77] = float("nan")
     with pytest.raises(ValueError, match=f"{name} must be finite"):
-        model.load_weights(as_pairs({name: value}, device))
+        model.load_weights(as_pairs(read_tensors(folder_of("qwen", 1)) | {name: value}, device))
     assert_same_weights(model, load("qwen", device, "nvfp4", "int8"))
