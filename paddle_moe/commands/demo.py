@@ -1,6 +1,7 @@
 """Run one FP8 MoE layer on the default device, and print its time, its kernels' error and the format's."""
 
 import argparse
+import functools
 import statistics
 import timeit
 
@@ -27,11 +28,11 @@ def _normal(generator: np.random.Generator, *shape: int, deviation: float = 1.0)
     return paddle.to_tensor(generator.standard_normal(shape, np.float32) * deviation).astype("bfloat16")
 
 
-def _time_us(layer: FusedMoE, x: paddle.Tensor) -> float:
+def _time_us(layer: FusedMoE, x: paddle.Tensor, call: timing.Call) -> float:
     if layer.backend == "reference" or not extension.capability(x):
-        return statistics.median(timeit.repeat(lambda: layer(x).cpu(), number=1, repeat=3)) * 1e6
+        return statistics.median(timeit.repeat(lambda: call().cpu(), number=1, repeat=3)) * 1e6
     calls = 8
-    with timing.captured([lambda: layer(x)] * calls) as (graph, _):
+    with timing.captured([call] * calls) as (graph, _):
         return timing.replay_us(graph) / calls
 
 
@@ -68,13 +69,17 @@ def run(args: argparse.Namespace) -> None:
 
     config = layer.config
     x = _normal(generator, args.tokens, config.hidden_size)
+    vocab = config.hash_vocab_size
+    ids = paddle.to_tensor(generator.integers(vocab, size=args.tokens)) if vocab else None
+    call = functools.partial(layer.__call__, x, token_ids=ids)
     plain = FusedMoE(config, "fp8", backend="reference")
     plain.set_state_dict(layer.state_dict())
-    in_fp8, in_float32 = plain(x), moe.unquantized(x, *plain.route(x), config, float_expert)
+    in_fp8 = plain(x, token_ids=ids)
+    in_float32 = moe.unquantized(x, *plain.route(x, token_ids=ids), config, float_expert)
     widths = f"{config.hidden_size} x {config.intermediate_size}"
     print(f"layer:   {config.num_experts} experts of {widths}, top {config.top_k}, fp8")
     print(f"device:  {describe_device()}")
     print(f"backend: {layer.backend}{_backend_note(layer, x)}")
-    print(f"time:    {_time_us(layer, x):.1f} us for {args.tokens} tokens")
-    print(f"error:   {_error(layer(x), in_fp8):.2%} from the kernels, against plain Paddle ops in FP8")
+    print(f"time:    {_time_us(layer, x, call):.1f} us for {args.tokens} tokens")
+    print(f"error:   {_error(call(), in_fp8):.2%} from the kernels, against plain Paddle ops in FP8")
     print(f"         {_error(in_fp8, in_float32):.2%} from FP8 itself, against float32")

@@ -12,7 +12,7 @@ import transformers
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from paddle_moe import FusedMoE, checkpoints
+from paddle_moe import FusedMoE, checkpoints, cli
 from paddle_moe.checkpoints.families import config_of, hash_vocab_size
 from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
 from paddle_moe.models.families import DECODER_FAMILIES
@@ -122,6 +122,12 @@ def test_deepseek_v4_s_hash_layer_agrees_with_transformers(tmp_path, device, sco
     np.testing.assert_array_equal(chosen, their_chosen)
     np.testing.assert_allclose(weights, their_weights, rtol=2e-5)
     assert relative_error(array(layer(inputs, token_ids=token_ids)), block(x, ids).numpy()) < 0.01
+
+
+def test_the_demo_runs_a_hash_layer(tmp_path, capsys):
+    hash_case(tmp_path)
+    assert cli.main(["demo", "--model", str(tmp_path), "--tokens", "8"]) == 0
+    assert "0.00% from the kernels" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("parallel", MODES)
