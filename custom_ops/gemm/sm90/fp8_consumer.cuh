@@ -88,6 +88,8 @@ class Consumer {
   __device__ __forceinline__ void RunWhole(const Task& task) {
     TileTotals totals = {};
     float partial[64];
+    if (task.kind == ItemKind::kLinear && problem_.linear_output.addend_row_stride)
+      PrefetchAddend(TileOf(task), problem_.linear_output);
     Operands operands = Begin(task);
 #pragma unroll 1
     for (int block = 0; block < task.blocks; ++block)
@@ -103,6 +105,7 @@ class Consumer {
     float partial[64];
     WarpTile tile{};
     const auto store = [&](int half) {
+      linear_store().AwaitBuffers();  // Between the scaling and the staging, it would make registers spill.
       if (kRowTerms) ScaleHalf(totals, tile, problem_.linear.terms.Of(tile.group), false, half);
       linear_store().template WholeRows<Bf16>(totals, tile, half);
     };

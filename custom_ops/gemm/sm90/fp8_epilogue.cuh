@@ -120,37 +120,56 @@ __device__ __forceinline__ void StoreGated(const TileTotals& totals, const WarpT
   });
 }
 
-// Calls `visit(first, second, index)` for the lane's pairs of totals, with their index in rows `row_stride` apart.
-template <typename Visit>
-__device__ __forceinline__ void ForPairs(TileTotals& totals, const WarpTile& tile, int columns, int64_t row_stride,
-                                         const Visit& visit) {
+// A residual comes from memory, so a warp asks for its rows before the tile's products.
+__device__ __forceinline__ void PrefetchAddend(const WarpTile& tile, const LinearOutput& output) {
+  const int row = threadIdx.x % 32, value_bytes = output.addend_type == FloatType::kFp32 ? 4 : 2;
+  if (row >= tile.num_rows) return;
+  const uint8_t* const start =
+      static_cast<const uint8_t*>(output.addend) + (tile.first_row + row) * output.addend_row_stride * value_bytes;
+  Prefetch({start, output.columns * value_bytes}, tile.column_tile * kTileColumns * value_bytes,
+           kTileColumns * value_bytes);
+}
+
+// A row's loads all come before its sums, or each would wait for the one before.
+template <typename Pair>
+__device__ __forceinline__ void AddPairsOf(TileTotals& totals, const WarpTile& tile, const LinearOutput& output) {
+  constexpr int kBatch = 128 / sizeof(Pair);
   const int lane = threadIdx.x % 32, first_column = tile.column_tile * kTileColumns + lane % 4 * 2;
 #pragma unroll
-  for (int lower = 0; lower < 2; ++lower) {
-    const int row = lane / 4 + 8 * lower, end = row < tile.num_rows ? columns - first_column : 0;
-    const int64_t first = (tile.first_row + row) * row_stride + first_column;
+  for (int first = 0; first < 64; first += kBatch) {
+    const int lower = first / 32, row = lane / 4 + 8 * lower,
+              end = row < tile.num_rows ? output.columns - first_column : 0;
+    const Pair* const pairs = static_cast<const Pair*>(output.addend) +
+                              ((tile.first_row + row) * output.addend_row_stride + first_column) / 2;
+    Pair addends[kBatch];
 #pragma unroll
-    for (int j = 0; j < 32; ++j) {
+    for (int i = 0, j = first % 32; i < kBatch; ++i, ++j) addends[i] = 8 * j < end ? pairs[4 * j] : Pair{};
+#pragma unroll
+    for (int i = 0, j = first % 32; i < kBatch; ++i, ++j) {
+      const float2 addend = LoadPair(addends + i, 0, sizeof(Pair) == 8 ? FloatType::kFp32 : FloatType::kBf16);
       float* const pair = &totals[j / 16][j % 16 * 4 + 2 * lower];
-      if (8 * j < end) visit(pair[0], pair[1], first + 8 * j);
+      pair[0] += addend.x, pair[1] += addend.y;
     }
   }
 }
 
 __device__ __forceinline__ void AddAddend(TileTotals& totals, const WarpTile& tile, const LinearOutput& output) {
-  const auto add = [&](FloatType type) {
-    ForPairs(totals, tile, output.columns, output.addend_row_stride, [&](float& first, float& second, int64_t index) {
-      const float2 addend = LoadPair(output.addend, index, type);
-      first += addend.x, second += addend.y;
-    });
-  };
-  output.addend_type == FloatType::kFp32 ? add(FloatType::kFp32) : add(FloatType::kBf16);
+  output.addend_type == FloatType::kFp32 ? AddPairsOf<float2>(totals, tile, output)
+                                         : AddPairsOf<uint32_t>(totals, tile, output);
 }
 
 __device__ __forceinline__ void StoreFloat32(TileTotals& totals, const WarpTile& tile, const LinearOutput& output) {
-  ForPairs(totals, tile, output.columns, output.row_stride, [&](float first, float second, int64_t index) {
-    StorePair(output.values, index, FloatType::kFp32, {first, second});
-  });
+  const int lane = threadIdx.x % 32, first_column = tile.column_tile * kTileColumns + lane % 4 * 2;
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    const int row = lane / 4 + 8 * lower, end = row < tile.num_rows ? output.columns - first_column : 0;
+    const int64_t first = (tile.first_row + row) * output.row_stride + first_column;
+#pragma unroll
+    for (int j = 0; j < 32; ++j) {
+      const float* const pair = &totals[j / 16][j % 16 * 4 + 2 * lower];
+      if (8 * j < end) StorePair(output.values, first + 8 * j, FloatType::kFp32, {pair[0], pair[1]});
+    }
+  }
 }
 
 // A warp's way out for linear products in 16 bits, half a tile at a time.
@@ -159,6 +178,12 @@ struct LinearStore {
   const CUtensorMap& map;
   uint8_t* staging;
   int num_buffers;
+
+  // Call it before each half.
+  __device__ __forceinline__ void AwaitBuffers() const {
+    num_buffers == 4 ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
+    __syncwarp();
+  }
 
   // TMA stores 16 whole rows while the warp goes on.
   template <typename T>
@@ -195,15 +220,15 @@ struct LinearStore {
   template <typename T>
   __device__ __forceinline__ void Tile(const TileTotals& totals, const WarpTile& tile) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
+      AwaitBuffers();
       tile.num_rows == kWarpRows ? WholeRows<T>(totals, tile, half) : SomeRows<T>(totals, tile, half);
+    }
   }
 
   template <typename T>
   __device__ __forceinline__ const uint8_t* Stage(const TileTotals& totals, int half) const {
     uint8_t* const buffers = staging + (num_buffers == 4 ? 2 * half * kStagingBytes : 0);
-    num_buffers == 4 ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
-    __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < 16; chunk += 2) {
       const float* const v = &totals[half][4 * chunk];
