@@ -38,6 +38,13 @@ struct PackedGemmPhase {
   void* output;            // bf16
   int output_stride, output_columns;
   ProductTerms terms;  // biases only
+  // What a routed expert has besides padding. The results of the last panel's other tiles are arbitrary.
+  int routed_steps, last_panel_tiles;
+
+  void SkipPadding(int depth, int row_pairs) {
+    routed_steps = CeilDiv(depth, kStepDepth);
+    last_panel_tiles = CeilDiv(row_pairs - (product.panels - 1) * kPanelRowPairs, kTileRowPairs);
+  }
 };
 
 // sm90/packed_gemm.cu: one launch runs gate and up with the activation, a linear product, or both.

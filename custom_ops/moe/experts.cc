@@ -102,14 +102,16 @@ class TiledExperts {
   // NVFP4 activations take a pass of their own between the products, since a block of them spans several warps.
   void RunPackedGemm() const {
     const LinearOutput& rows = pairs_.rows;
-    const PackedGemmPhase down{params_.down.packed,  hidden_.values, nullptr,           rows.values,
-                               int(rows.row_stride), rows.columns,   params_.down.terms};
+    PackedGemmPhase down{params_.down.packed,  hidden_.values, nullptr,           rows.values,
+                         int(rows.row_stride), rows.columns,   params_.down.terms};
+    down.SkipPadding(shape_.intermediate, CeilDiv(shape_.hidden, 2));
     PackedGemmProblem problem{};
     problem.format = shape_.format;
     problem.tiles = pairs_.prepared.tiles;
     problem.next_item = problem.tiles.counters->next_item;
     problem.phases[0] = {params_.gate_up.packed, tokens_.values, pairs_.prepared.row_tokens, hidden_.values,
                          hidden_.width,          hidden_.width,  params_.gate_up.terms};
+    problem.phases[0].SkipPadding(shape_.hidden, down.routed_steps * kStepDepth);
     problem.plain_order = hidden_.fp4_multiplier;
     problem.activation = params_.activation;
     problem.config = plan_.packed;

@@ -71,15 +71,17 @@ class Warp {
       const PackedProduct& product = problem_.phases[phase].product;
       const uint8_t* slab = PackedGroup(product, Uniform(item.group)).Panel(Uniform(item.panel));
       const auto hint = static_cast<uint64_t>(Uniform(item.weights_reused) ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
-      const int claim_step = max(product.steps - config_.claim_lead, 0);
+      const int steps = StepsOf(item, phase), claim_step = max(steps - config_.claim_lead, 0);
+      const bool is_partial = IsRouted(item, phase) && Uniform(item.panel) == product.panels - 1;
+      const int bytes = is_partial ? problem_.phases[phase].last_panel_tiles * kUnitBytesOf<Format> : kSlabBytes;
 #pragma unroll 1
-      for (int step = 0; step < product.steps; ++step, slab += kSlabBytes, ring_.Advance(config_.stages)) {
+      for (int step = 0; step < steps; ++step, slab += kSlabBytes, ring_.Advance(config_.stages)) {
         Barrier& full = pipeline_.full[ring_.stage];
         ArriveIf(lane_ == 0 && step == claim_step, pipeline_.queue.wanted);
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
         if (cute::elect_one_sync()) {
-          full.arrive_and_expect_tx(kSlabBytes);
-          CopyBulk(Stage(), slab, kSlabBytes, full, hint);
+          full.arrive_and_expect_tx(bytes);
+          CopyBulk(Stage(), slab, bytes, full, hint);
         }
         __syncwarp();
       }
@@ -120,11 +122,12 @@ class Warp {
       const int row_pair = row_pair_of(lane_);
       const int place = reordered ? 16 * warp + lane_ / 4 % 2 * 8 + lane_ / 8 * 2 : row_pair;
       const float* const scales = pipeline_.scales[slot] + 2 * row_pair;
+      const int steps = StepsOf(item, phase);
       Results results;
       switch (CeilDiv(uint32_t(num_rows), 8)) {
-#define PADDLE_MOE_CASE(rows)                           \
-  case rows / 8:                                        \
-    Multiply<rows>(product, row_pair, scales, results); \
+#define PADDLE_MOE_CASE(rows)                                  \
+  case rows / 8:                                               \
+    Multiply<rows>(product, steps, row_pair, scales, results); \
     break;
         PADDLE_MOE_TILE_WIDTHS(PADDLE_MOE_CASE)
 #undef PADDLE_MOE_CASE
@@ -145,6 +148,14 @@ class Warp {
 
   __device__ uint8_t* Stage() const {
     return stages_ + ring_.stage * PackedStageBytes(kSlabBytesOf<Format>, config_.tile_rows);
+  }
+
+  __device__ bool IsRouted(const Item& item, int phase) const {
+    return Uniform(item.group) < problem_.phases[phase].product.num_routed;
+  }
+
+  __device__ int StepsOf(const Item& item, int phase) const {
+    return IsRouted(item, phase) ? problem_.phases[phase].routed_steps : problem_.phases[phase].product.steps;
   }
 
   // Calls `work(item, phase, slot)` for each posted item.
@@ -176,9 +187,9 @@ class Warp {
       __syncwarp();
     }
 #pragma unroll 1
-    for (int left = steps; left > 0; left -= 2) {
+    for (int left = StepsOf(item, phase); left > 0; left -= 2) {
 #pragma unroll
-      for (int step = 0; step < 2; ++step, ring_.Advance(config_.stages)) {
+      for (int step = 0; step < 2 && step < left; ++step, ring_.Advance(config_.stages)) {
         const uint32_t target =
             SharedAddress(Stage()) + StageRowsOffset(kSlabBytes) + SwizzledOffset(thread / 8, thread);
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
@@ -192,12 +203,12 @@ class Warp {
   }
 
   template <int kRows>
-  __device__ __forceinline__ void Multiply(const PackedProduct& product, int row_pair, const float* scales,
+  __device__ __forceinline__ void Multiply(const PackedProduct& product, int steps, int row_pair, const float* scales,
                                            Results& results) {
     float totals[2][kRows / 2] = {};
     MultiplyPanel<Format, kRows>(
         {stages_, PackedStageBytes(kSlabBytes, config_.tile_rows), config_.stages, pipeline_.full, pipeline_.empty},
-        ring_, product.steps, row_pair, totals);
+        ring_, steps, row_pair, totals);
     RowPairValues factors;
 #pragma unroll
     for (int i = 0; i < 4; ++i) factors.values[i / 2][i % 2] = RowFactor<Format>(scales[i], product.input_multiplier);
