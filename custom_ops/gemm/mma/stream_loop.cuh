@@ -257,7 +257,8 @@ class PackedBatch {
 
   __device__ __forceinline__ void Load(const Task& task, int first_block) {
     const int steps = 2 * (task.end_block - first_block);
-    next_ = task.weights.unit + 2 * first_block * kSlabBytes + threadIdx.x % 32 * 16;
+    offset_ = threadIdx.x % 32 * 16 - (kAligns ? reinterpret_cast<uintptr_t>(task.weights.unit) % 128 : 0);
+    next_ = task.weights.unit + 2 * first_block * kSlabBytes + offset_;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) Fetch(ring_ + i * kUnitBytes, next_ + i * kSlabBytes, i < steps);
     next_ += kUnits * kSlabBytes;
@@ -298,19 +299,23 @@ class PackedBatch {
  private:
   static_assert(kUnits % 2 == 0);
   static constexpr int kUnitBytes = kUnitBytesOf<Format>, kSlabBytes = kSlabBytesOf<Format>;
+  // If units start within a sector, each copy takes whole cache lines, or it would touch one more.
+  static constexpr bool kAligns = kUnitBytes % 32 != 0;
 
   // Commits a group even if it is empty, so that the number to wait for is a constant.
   __device__ __forceinline__ void Fetch(uint8_t* slot, const uint8_t* source, bool wanted) const {
-    const int offset = threadIdx.x % 32 * 16;
+    const int offset = kAligns ? offset_ : threadIdx.x % 32 * 16;
 #pragma unroll
     for (int start = 0; start < kUnitBytes; start += kUnitVectorBytes) {
-      if (wanted && start + offset < kUnitBytes) CopyOnce16(SharedAddress(slot) + start + offset, source + start);
+      if (wanted && unsigned(start + offset) < kUnitBytes)
+        CopyOnce16(SharedAddress(slot) + start + offset, source + start);
     }
     CommitCopies();
   }
 
   uint8_t* const ring_;
   const uint8_t* next_;
+  int offset_;  // of this lane's first copy in a unit
   float scales_[2] = {};
 };
 
