@@ -23,10 +23,8 @@ int64_t CountSmallTiles(const GroupedProblem& problem, int tile_columns) {
          CeilDiv(problem.weights.rows, tile_columns);
 }
 
-// The rows are shared out evenly, since TMA is slow to fill a box with zeros.
-int EvenTileRows(int rows, int tiles) { return CeilDiv(rows, tiles); }
-
 // The narrowest tile that gives no SM a second one. Its `tile_rows` are 0 if the tiled loop is the better one.
+// The rows are shared out evenly, since TMA is slow to fill a box with zeros.
 SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
   const int rows = problem.rows.num_rows, blocks = problem.weights.depth / kScaleBlock;
   int columns = kNarrowestTile;
@@ -34,13 +32,13 @@ SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
   const int low_tiles = CeilDiv(rows, kSmallTileRows);
   if (CountSmallTiles(problem, columns) > num_sms &&
       int64_t{low_tiles} * CeilDiv(problem.weights.rows, kWidestTile) <= num_sms)
-    return {kWidestTile, 1, EvenTileRows(rows, low_tiles), false};
+    return {kWidestTile, 1, CeilDiv(rows, low_tiles), false};
   // A tile's width and its rows change no bits, but tall tiles and slices add in another order.
   const bool any_order = !problem.batch_invariant;
   if (any_order && CountSmallTiles(problem, columns) > num_sms && rows > 2 * kSmallTileRows) {
     const int row_tiles = CeilDiv(rows, 2 * kSmallTileRows);
     if (int64_t{row_tiles} * CeilDiv(problem.weights.rows, kWidestTile) <= num_sms)
-      return {kWidestTile, 1, EvenTileRows(rows, row_tiles), row_tiles % 2 == 0};
+      return {kWidestTile, 1, CeilDiv(rows, row_tiles), row_tiles % 2 == 0};
   }
   if (any_order && CountSmallTiles(problem, columns) > 2 * num_sms) return {};
   // Adding slices takes as long as about ten stages.
@@ -50,7 +48,7 @@ SmallGemmConfig PlanSmallTiles(const GroupedProblem& problem, int num_sms) {
                      : blocks >= 24 && 2 * tiles <= num_sms                                           ? 2
                                                                                                       : 1;
   const bool paired = rows > kSmallTileRows && slices == 1;
-  return {columns, slices, EvenTileRows(rows, RoundUp(low_tiles, 1 + paired)), paired};
+  return {columns, slices, CeilDiv(rows, RoundUp(low_tiles, 1 + paired)), paired};
 }
 
 // The costs were fitted to times on the H100.
@@ -101,14 +99,16 @@ PackedDenseConfig PlanPackedDense(const FormatTraits& format, int num_rows, int 
   PackedDenseConfig best{};
   int64_t least = INT64_MAX;
   for (int height = 16; height <= std::min(kPackedDenseRows, RoundUp(num_rows, 16)); height += 16) {
-    const int tile_rows = EvenTileRows(num_rows, CeilDiv(num_rows, height));
-    for (int slices = 0; slices <= std::min(kMaxDepthSlices, steps / 2); ++slices) {
+    const int tile_rows = CeilDiv(num_rows, CeilDiv(num_rows, height));
+    const auto consider = [&](bool narrow, int slices) {
       // A tile's rows change no bits, but its width and its slices do.
-      if (batch_invariant && slices != (2 * panels <= num_sms)) continue;
-      const PackedDenseConfig config{tile_rows, slices > 0, std::max(slices, 1)};
+      if (batch_invariant && (slices > 1 || narrow != (2 * panels <= num_sms))) return;
+      const PackedDenseConfig config{tile_rows, narrow, slices};
       const int64_t cost = EstimateNanoseconds(config, num_rows, panels, steps, num_sms);
       if (cost < least) least = cost, best = config;
-    }
+    };
+    consider(false, 1);
+    for (int slices = 1; slices <= std::min(kMaxDepthSlices, steps / 2); ++slices) consider(true, slices);
   }
   best.stages = std::min((227 * 1024 - kPackedControlBytes) / best.stage_bytes(SlabBytes(format)), kPackedMaxStages);
   return best;

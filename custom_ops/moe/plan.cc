@@ -9,7 +9,8 @@ namespace {
 
 bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   // The tiled kernel is the faster one as soon as it has tiles for every SM.
-  const int64_t gate_up_tiles = shape.pairs() * shape.slice_width() / kScaleBlock;
+  const int64_t most_experts = std::min<int64_t>(shape.pairs(), shape.num_experts + shape.shared_slices());
+  const int64_t gate_up_tiles = most_experts * shape.slice_width() / kScaleBlock;
   if (shape.num_tokens > 8 || shape.pairs() > kMaxStreamPairs ||
       (shape.num_tokens > 1 && 4 * gate_up_tiles > 7 * num_sms))
     return false;
