@@ -228,27 +228,28 @@ class DecodeBlock {
     };
     // Behind the copies, the queries would arrive only after a whole ring of keys.
     constexpr bool kHasQueries = std::is_null_pointer_v<Prepare>;
-    if constexpr (kHasQueries) load_queries([&](int row) { return Query(sequence, row); });
+    const int release_step = max(stretch.num_steps - kReleaseSteps, 0) - config_.stages;
+    if constexpr (kHasQueries) {
+      load_queries([&](int row) { return Query(sequence, row); });
+    } else {
 #pragma unroll 1
-    for (int stage = 0; stage < config_.stages; ++stage) {
-      fetch(stage, stage);
-      if (kHasQueries && stage == max(stretch.num_steps - kReleaseSteps, 0)) ReleaseNextKernel();
-    }
-    const int release_step = stretch.num_steps - kReleaseSteps - config_.stages + 1;
-    if constexpr (!kHasQueries) {
+      for (int stage = 0; stage < config_.stages; ++stage) fetch(stage, stage);
       load_queries(prepare([&] {
-        if (release_step <= 0) ReleaseNextKernel();
+        if (release_step < 0) ReleaseNextKernel();
       }));
     }
 
+    // The steps before the first only fill the ring.
 #pragma unroll 1
-    for (int step = 0, stage = 0; step < stretch.num_steps; ++step) {
-      if (step == release_step) ReleaseNextKernel();
-      config_.stages == 2 ? WaitForCopies<1>() : WaitForCopies<2>();
-      __syncwarp();
-      attention.template Attend<1>(ring + stage * Attention::kSlabBytes, SlabKey(stretch, step), key_scale);
-      __syncwarp();
+    for (int step = kHasQueries ? -config_.stages : 0, stage = 0; step < stretch.num_steps; ++step) {
+      if (!kHasQueries || step >= 0) {
+        config_.stages == 2 ? WaitForCopies<1>() : WaitForCopies<2>();
+        __syncwarp();
+        attention.template Attend<1>(ring + stage * Attention::kSlabBytes, SlabKey(stretch, step), key_scale);
+        __syncwarp();
+      }
       fetch(step + config_.stages, stage);
+      if (step == release_step) ReleaseNextKernel();
       if (++stage == config_.stages) stage = 0;
     }
   }

@@ -80,10 +80,11 @@ __device__ __forceinline__ void RotateInside(const RopeParams& rope, const Decod
 }
 
 // The grid is (units * cluster size, sequences). A cluster's blocks take a sequence's steps in turn.
-template <typename Format, bool kRotates>
+template <typename Format, typename Rope>
 __global__ void __launch_bounds__(kMostDecodeWarps * 32)
     DirectKernel(const __grid_constant__ Params params, const __grid_constant__ DecodeConfig config,
-                 const __grid_constant__ RopeParams rope) {
+                 const __grid_constant__ Rope rope) {
+  constexpr bool kRotates = !std::is_null_pointer_v<Rope>;
   using T = typename Format::Value;
   using Block = DecodeBlock<Format>;
   extern __shared__ __align__(128) char shared[];
@@ -101,7 +102,8 @@ __global__ void __launch_bounds__(kMostDecodeWarps * 32)
     return Stretch{sequence, FirstSlabKey(params, sequence) + rank * block_keys, stride,
                    IsDecoded(params, sequence) ? CountSteps(params, sequence, stride) : 0};
   };
-  const bool starts_early = kRotates && rope.only_qkv_is_new;
+  bool starts_early = false;
+  if constexpr (kRotates) starts_early = rope.only_qkv_is_new;
   if (!starts_early && int(blockIdx.y) < config.prefetching_rows) block.Prefetch(find_stretch());
   if (size > 1) cute::cluster_wait();
   if (!starts_early) WaitForPreviousKernel();
@@ -150,9 +152,10 @@ void LaunchDirectDecode(const Params& params, const DecodeConfig& config, const 
     const LaunchShape shape{dim3(config.num_units * config.cluster_size, params.num_sequences), dim3(config.warps * 32),
                             DecodeBlock<Format>::SharedBytes(config) + inbox_bytes + query_bytes, config.cluster_size};
     if constexpr (Format::kHeadDim <= kWidestRotatedInside) {
-      if (rope) return LaunchWithAllSharedMemory<DirectKernel<Format, true>>(shape, stream, params, config, *rope);
+      if (rope)
+        return LaunchWithAllSharedMemory<DirectKernel<Format, RopeParams>>(shape, stream, params, config, *rope);
     }
-    Launch<DirectKernel<Format, false>>(shape, stream, params, config, RopeParams{});
+    Launch<DirectKernel<Format, std::nullptr_t>>(shape, stream, params, config, nullptr);
   });
 }
 

@@ -119,7 +119,6 @@ class PagedAttention(paddle.nn.Layer):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
-@dispatch.traced
 def _attend(backend: str, *args: Any) -> Any:
     if backend == "auto" and cpu_attention.serves(*args):
         return dispatch.without_backward(dispatch.call_reference, cpu_attention.paged_attention, *args)
