@@ -1,3 +1,4 @@
+import numpy as np
 import paddle
 import pytest
 
@@ -22,6 +23,11 @@ def cpu_layers_are_the_oracle(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the tests marked `long`, and more cases of the others")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

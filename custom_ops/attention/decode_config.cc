@@ -9,16 +9,18 @@ int ChooseDecodeQueries(const Params& params, Backend backend, const DeviceInfo&
   if (params.batch_invariant || params.value_dim != params.head_dim) return 0;
   if (params.max_queries <= 1) return 1;
 
-  // Each tile of 16 rows reads the keys again, but the tiled kernels need three launches. Up to four row tiles cost
-  // little more than one while the keys come from memory.
+  // Hopper's tiled kernel keeps up with memory even on one query, unless it has to widen FP8.
+  const bool is_hopper = backend == Backend::kSm90, tiles_keep_up = is_hopper && !params.cache.is_fp8();
+  // Each tile of 16 rows reads the keys again, but up to four cost little more than one while the keys come from
+  // memory. On other GPUs the tiled kernels always need three launches.
   const int64_t row_tiles = CeilDiv(params.max_queries * int64_t{params.group()}, kWarpRows);
   const int64_t kv_heads = int64_t{params.num_kv_heads} * params.num_sequences;
   const double keys =
       double(kv_heads) * std::min<int64_t>(params.cache.capacity(), int64_t{params.window_left} + params.max_queries);
-  const bool is_small = row_tiles * kv_heads <= device.num_sms &&
-                        (row_tiles - 1) * keys <= (row_tiles <= 4 ? 3072 : 1024) * device.num_sms;
-  // Hopper's tiled kernel keeps up with memory even on one query, unless it has to widen FP8.
-  const bool tiles_keep_up = backend == Backend::kSm90 && !params.cache.is_fp8();
+  const int hopper_keys = row_tiles <= 2 ? 4096 : row_tiles <= 4 ? 1024 : row_tiles <= 8 ? 512 : 0;
+  const int most_keys_again = is_hopper ? hopper_keys : row_tiles <= 4 ? 3072 : 1024;  // for each SM
+  const bool is_small =
+      row_tiles * kv_heads <= device.num_sms >> is_hopper && (row_tiles - 1) * keys <= most_keys_again * device.num_sms;
   if (row_tiles == 1 || is_small || (row_tiles == 2 && !tiles_keep_up)) return params.max_queries;
   return tiles_keep_up || !params.query_offsets ? 0 : std::max(kWarpRows / params.group(), 1);
 }

@@ -9,9 +9,15 @@ namespace paddle_moe::attention {
 template <typename T, int kDim, bool kFp8>
 struct Format {
   using Value = T;
+  using Operand = std::conditional_t<kFp8, Fp16, T>;  // of Hopper's products: the hardware widens FP8 only to fp16
   static constexpr int kHeadDim = kDim, kValueDim = ValueDimOf(kDim);
   static constexpr bool kFp8Cache = kFp8;
 };
+
+__device__ __forceinline__ uint4 WidenCodes(uint2 codes) {
+  const uint2 low = DecodeFp8(codes.x), high = DecodeFp8(codes.y);
+  return {low.x, low.y, high.x, high.y};
+}
 
 // Calls `function` with the Format of `params`, whose values are as wide as its keys.
 template <typename Function>

@@ -47,12 +47,12 @@ struct WidenedMaps {
 
 template <int kDim>
 __device__ __forceinline__ void RunLoader(const Params& params, const Schedule& schedule, const TensorMaps& maps,
-                                          const WidenedMaps& widened, Shared<kDim>& shared) {
+                                          const WidenedMaps& widened, const RowTile* own, Shared<kDim>& shared) {
   constexpr int kStepKeys = Geometry<kDim>::kStepKeys;
   static_assert(kWidenedAlignment % kStepKeys == 0);
   Loader<Geometry<kDim>> loader(params, maps, shared.ring, shared.stages[0]);
   unsigned count = 0;
-  ForEachTile(params, schedule, LaneIndex() == 0, Uniform<int>, [&](const RowTile& tile) {
+  ForEachTile(params, schedule, own, LaneIndex() == 0, Uniform<int>, [&](const RowTile& tile) {
     TileSlot& slot = shared.ring.SlotOf(count++);
     loader.LoadQueries(schedule, tile, slot);
     int key = tile.first_key;
@@ -67,7 +67,7 @@ __device__ __forceinline__ void RunLoader(const Params& params, const Schedule& 
 }
 
 // Does each stage's chore. A row's FP8 codes lie within that row's own bytes, so a warp widens its rows in place.
-template <typename T, int kDim>
+template <typename Operand, int kDim>
 __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
   using Sizes = Geometry<kDim>;
   constexpr int kRowChunks = Sizes::kValuePanels * 8, kPassRows = 32 / kRowChunks, kPasses = 8;
@@ -81,7 +81,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
     const auto output = [&](int row) -> uint4& {
       return *reinterpret_cast<uint4*>(panel(chunk / 8) + SwizzledOffset(row, chunk));
     };
-    if (chore.widen) {
+    if (std::is_same_v<Operand, Fp16> && chore.widen) {
       // A thread's rows are eight apart, so they share one swizzle.
 #pragma unroll 1
       for (; batch < kBatches; batch += kFixerWarps) {
@@ -95,10 +95,7 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
         }
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < kPasses; ++i) {
-          (&output(first))[i * 1024 / 16] = {WidenFp8<T, 0, 1>(codes[i].x), WidenFp8<T, 2, 3>(codes[i].x),
-                                             WidenFp8<T, 0, 1>(codes[i].y), WidenFp8<T, 2, 3>(codes[i].y)};
-        }
+        for (int i = 0; i < kPasses; ++i) (&output(first))[i * 1024 / 16] = WidenCodes(codes[i]);
       }
       batch -= kBatches;
     } else {
@@ -114,9 +111,46 @@ __device__ __forceinline__ void RunFixer(Shared<kDim>& shared, int fixer) {
   }
 }
 
-template <typename T, int kDim>
+// Turns a warp's bf16 queries into fp16. Each row is scaled by a power of two that brings its largest value to 2^14,
+// which keeps every value exact that is at least 2^-31 of that one.
+class QueryConverter {
+ public:
+  __device__ __forceinline__ void Measure(const uint32_t (&slice)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) largest_[i % 2] = __hmax2(largest_[i % 2], __habs2(BitCast<__nv_bfloat162>(slice[i])));
+  }
+
+  // Call it between the two passes. It takes the rows' factors out of `scales`.
+  __device__ __forceinline__ void ChooseFactors(RowScales& scales) {
+    constexpr uint32_t kLeastExponent = 127 - 32;  // so that the scales stay far from underflow
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t pair = BitCast<uint32_t>(largest_[row]);
+      uint32_t exponent = max(max(pair >> 23, pair >> 7 & 0xff) & 0xff, kLeastExponent);
+#pragma unroll
+      for (int bit = 1; bit < 4; bit *= 2) exponent = max(exponent, __shfl_xor_sync(kFullWarp, exponent, bit));
+      factors_[row] = __uint_as_float((254 + 14 - exponent) << 23);
+      scales.of[row] *= __uint_as_float((exponent - 14) << 23);
+    }
+  }
+
+  __device__ __forceinline__ void Convert(uint32_t (&slice)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = UnpackPair<Bf16>(slice[i]);
+      slice[i] = PackPair<Fp16>(pair.x * factors_[i % 2], pair.y * factors_[i % 2]);
+    }
+  }
+
+ private:
+  __nv_bfloat162 largest_[2] = {};
+  float factors_[2];
+};
+
+template <typename T, typename Operand, int kDim>
 class Consumer {
   using Sizes = Geometry<kDim>;
+  static constexpr bool kConvertsQueries = !std::is_same_v<T, Operand>;
   static constexpr int kValueDim = ValueDimOf(kDim), kStepKeys = Sizes::kStepKeys;
   static constexpr int kStageSlices = Sizes::kStageBytes / kRowPanelBytes * 4;  // of Q, 16 columns wide
 
@@ -176,6 +210,7 @@ class Consumer {
   // Q goes into registers if it can, which spares the first product a third of its reads of shared memory.
   __device__ __forceinline__ void OpenTile(const TileSlot& slot) {
     if constexpr (!Sizes::kHoldsQueries) WaitForStores();
+    QueryConverter converter;
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
       if (i == kStageSlices) {
@@ -184,9 +219,11 @@ class Consumer {
       }
       uint32_t (&slice)[4] = queries_[Sizes::kHoldsQueries ? i : 0];
       LoadMatrices(slice, SliceAddress(shared_.stages[held_stage_], warp_, i % kStageSlices, kRowPanelBytes));
-      if constexpr (!Sizes::kHoldsQueries)
-        StoreMatrices(slice, SliceAddress(shared_.results, warp_, i, kRowPanelBytes));
+      if constexpr (kConvertsQueries) converter.Measure(slice);
+      if constexpr (!Sizes::kHoldsQueries) StoreMatrices(slice, OwnSlice(i));
     }
+    key_scales_ = slot.key_scale;
+    if constexpr (kConvertsQueries) ConvertQueries(converter);
     if constexpr (!Sizes::kHoldsQueries) {
       cutlass::arch::fence_view_async_shared();
       MeetWarpgroup(warp_ / 4);
@@ -198,9 +235,24 @@ class Consumer {
     const RowTile& tile = slot.tile;
     is_plain_ =
         (tile.carried_row < 0) & (tile.partial_row < 0) & (tile.shape == 0) & (warp_ * 16 + 16 <= tile.live_rows);
-    key_scale_ = slot.key_scale;
     softmax_ = {};
     has_sums_ = false;
+  }
+
+  __device__ __forceinline__ uint32_t OwnSlice(int index) const {
+    return SliceAddress(shared_.results, warp_, index, kRowPanelBytes);
+  }
+
+  __device__ __forceinline__ void ConvertQueries(QueryConverter& converter) {
+    converter.ChooseFactors(key_scales_);
+    if constexpr (!Sizes::kHoldsQueries) __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      uint32_t (&slice)[4] = queries_[Sizes::kHoldsQueries ? i : 0];
+      if constexpr (!Sizes::kHoldsQueries) LoadMatrices(slice, OwnSlice(i));
+      converter.Convert(slice);
+      if constexpr (!Sizes::kHoldsQueries) StoreMatrices(slice, OwnSlice(i));
+    }
   }
 
   __device__ __forceinline__ void WaitForSums() {
@@ -225,10 +277,10 @@ class Consumer {
     for (int i = 0; i < kDim / 16; ++i) {
       const uint64_t slice = keys + SliceOffset(i, Sizes::kKeyPanelBytes);
       if constexpr (Sizes::kHoldsQueries) {
-        WgmmaTiles<T, Major::K>(queries_[i], slice, scores, i > 0);
+        WgmmaTiles<Operand, Major::K>(queries_[i], slice, scores, i > 0);
       } else {
         const uint64_t queries = SwizzledTileDescriptor(SharedAddress(shared_.results) + warp_ / 4 * 64 * 128);
-        WgmmaTiles<T, Major::K>(queries + SliceOffset(i, kRowPanelBytes), slice, scores, i > 0);
+        WgmmaTiles<Operand, Major::K>(queries + SliceOffset(i, kRowPanelBytes), slice, scores, i > 0);
       }
     }
     cute::warpgroup_commit_batch();
@@ -240,17 +292,17 @@ class Consumer {
     held_stage_ = value_stage;
 
     MaskScores(scores, key_, visible_);
-    softmax_.Rebase(scores, key_scale_, sums_);
+    softmax_.Rebase(scores, key_scales_, sums_);
     FenceTiles(sums_);
     const uint64_t values = SwizzledTileDescriptor(SharedAddress(shared_.stages[value_stage]), Sizes::kKeyPanelBytes);
     uint32_t weights[kKeys / 16][4];
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
-      softmax_.Weigh<T>(scores[2 * i], scores[2 * i + 1], key_scale_, weights[i]);
+      softmax_.Weigh<Operand>(scores[2 * i], scores[2 * i + 1], key_scales_, weights[i]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) cute::warpgroup_fence_operand(weights[i][j]);
       cute::warpgroup_arrive();
-      WgmmaTiles<T, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_);
+      WgmmaTiles<Operand, Major::MN>(weights[i], values + i * 128, sums_, i > 0 || has_sums_);
     }
     cute::warpgroup_commit_batch();
     // If steps of different widths overlapped, ptxas would run out of registers and serialise every WGMMA.
@@ -277,8 +329,7 @@ class Consumer {
       const auto pair = [&](int n, int row) {
         return PackPair<T>(sums_[n][2 * row] * factors[row], sums_[n][2 * row + 1] * factors[row]);
       };
-      StoreMatrices({pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1)},
-                    SliceAddress(shared_.results, warp_, i, kRowPanelBytes));
+      StoreMatrices({pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1)}, OwnSlice(i));
     }
     cute::tma_store_fence();
     __syncwarp();
@@ -311,7 +362,7 @@ class Consumer {
   int held_stage_;  // Q, or the V that a running product reads
 
   int key_;
-  float key_scale_;
+  RowScales key_scales_;
   KeyRange visible_[2];
   OnlineSoftmax softmax_;
   bool has_sums_;
@@ -322,7 +373,7 @@ class Consumer {
 
 #endif
 
-template <typename T, int kDim>
+template <typename T, typename Operand, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     PrefillKernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
                   const __grid_constant__ TensorMaps maps, const __grid_constant__ WidenedMaps widened,
@@ -333,14 +384,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = WarpIndex();
   if (warp == 1) PrefetchTensorMaps(maps);
   shared.ring.Init(kFixerWarps * 32, kConsumerWarps * 32);
-  WaitThenReleaseNextKernel();
+  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.ring.SpareTile());
 
   if (warp <= kFixerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    warp == 0 ? RunLoader(params, schedule, maps, widened, shared) : RunFixer<T>(shared, warp - 1);
+    warp == 0 ? RunLoader(params, schedule, maps, widened, own, shared) : RunFixer<Operand>(shared, warp - 1);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    Consumer<T, kDim>(params, schedule, out, shared, warp - 1 - kFixerWarps).Run();
+    Consumer<T, Operand, kDim>(params, schedule, out, shared, warp - 1 - kFixerWarps).Run();
+    if (own && own->live_rows > 0) MergeInCluster<T>(params, schedule, *own, warp - 1 - kFixerWarps, kConsumerWarps);
   }
 #endif
 }
@@ -359,15 +411,15 @@ void LaunchHopperPrefill(const Params& params, Scratch& scratch, cudaStream_t st
   using namespace sm90;
   const WidenedCache copy = WidenCache(params, scratch, stream);
   WithPrefillFormat(params, [&](auto format) {
-    constexpr int kDim = decltype(format)::kHeadDim;
+    using Format = decltype(format);
+    constexpr int kDim = Format::kHeadDim;
     const Tiling tiling = TilingOf<Geometry<kDim>>(params, kDim > 128 ? 6 : 4);
     RunTiles(params, tiling, scratch, stream, [&](const Schedule& schedule) {
       const int width = params.value_dim, heads = schedule.shapes[0].heads.value;
       const HeadRows out{static_cast<char*>(params.out), 0, params.num_heads * width * 2, width * 2};
-      Launch<PrefillKernel<typename decltype(format)::Value, kDim>>(
-          {dim3(schedule.num_blocks), kThreads, sizeof(Shared<kDim>)}, stream, params, schedule,
-          MakeTensorMaps(params, schedule), MakeWidenedMaps(params, copy, tiling.step_keys),
-          MakeTokenMap(params, out, width, heads, kWarpRows / heads));
+      Launch<PrefillKernel<typename Format::Value, typename Format::Operand, kDim>>(
+          ShapeOf(schedule, kThreads, sizeof(Shared<kDim>)), stream, params, schedule, MakeTensorMaps(params, schedule),
+          MakeWidenedMaps(params, copy, tiling.step_keys), MakeTokenMap(params, out, width, heads, kWarpRows / heads));
     });
   });
 }

@@ -29,30 +29,39 @@ __device__ __forceinline__ void StoreRow(void* out, const float (&sums)[kTiles][
   }
 }
 
-// Gives zeros to the tokens after the last sequence, and NaN to a sequence that breaks the promise of max_queries and
-// so has no kernel.
+template <typename T>
+__device__ __forceinline__ void FillSequence(const Params& params, const Sequence& sequence, float value, float lse,
+                                             int warp, int num_warps) {
+#pragma unroll 1
+  for (int row = warp; row < sequence.num_queries * params.num_heads; row += num_warps) {
+    const int query = row / params.num_heads, head = row % params.num_heads;
+    uint32_t* pairs = reinterpret_cast<uint32_t*>(OutputRow(params, sequence, query, head));
+#pragma unroll 1
+    for (int i = LaneIndex(); i < params.value_dim / 2; i += 32) pairs[i] = PackPair<T>(value, value);
+    if (LaneIndex() == 0) StoreLse(params, sequence, query, head, lse);
+  }
+}
+
+// Gives zeros to the tokens after the last sequence.
+template <typename T>
+__device__ __forceinline__ void FillTrailingTokens(const Params& params, int warp, int num_warps) {
+  if (!params.query_offsets) return;
+  const int used = Clamp(params.query_offsets[params.num_sequences], 0, params.num_tokens);
+  FillSequence<T>(params, {0, used, params.num_tokens - used}, 0, -INFINITY, warp, num_warps);
+}
+
+// The whole grid does that, and gives NaN to a sequence that breaks the promise of max_queries and so has no kernel.
 template <typename T>
 __device__ __forceinline__ void FillUnattendedTokens(const Params& params) {
   if (!params.query_offsets) return;
-  const auto fill = [&](const Sequence& sequence, float value, float lse, int warp, int num_warps) {
-#pragma unroll 1
-    for (int row = warp; row < sequence.num_queries * params.num_heads; row += num_warps) {
-      const int query = row / params.num_heads, head = row % params.num_heads;
-      uint32_t* pairs = reinterpret_cast<uint32_t*>(OutputRow(params, sequence, query, head));
-#pragma unroll 1
-      for (int i = LaneIndex(); i < params.value_dim / 2; i += 32) pairs[i] = PackPair<T>(value, value);
-      if (LaneIndex() == 0) StoreLse(params, sequence, query, head, lse);
-    }
-  };
   const int warp = (blockIdx.y * gridDim.x + blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
   const int num_warps = gridDim.x * gridDim.y * (blockDim.x / 32);
-  const int used = Clamp(params.query_offsets[params.num_sequences], 0, params.num_tokens);
-  fill({0, used, params.num_tokens - used}, 0, -INFINITY, warp, num_warps);
+  FillTrailingTokens<T>(params, warp, num_warps);
   if (params.has_tiles()) return;
 #pragma unroll 1
   for (int index = warp; index < params.num_sequences; index += num_warps) {
     const Sequence sequence = LoadSequence(params, index);
-    if (sequence.num_queries > params.decode_queries) fill(sequence, NAN, NAN, 0, 1);
+    if (sequence.num_queries > params.decode_queries) FillSequence<T>(params, sequence, NAN, NAN, 0, 1);
   }
 }
 

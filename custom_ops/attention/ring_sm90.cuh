@@ -9,7 +9,7 @@
 
 #include <numeric>
 
-#include "attention/schedule.cuh"
+#include "attention/cluster_tiles.cuh"
 #include "common/hopper.cuh"
 #include "common/tensor_map.h"
 
@@ -47,6 +47,9 @@ struct RingState {
   TileSlot slots[Geometry::kTileSlots];
 
   __device__ TileSlot& SlotOf(unsigned tile) { return slots[tile % Geometry::kTileSlots]; }
+
+  // A block that has only one piece keeps it in a slot that it will not need meanwhile.
+  __device__ RowTile& SpareTile() { return slots[Geometry::kTileSlots - 1].tile; }
 
   // The whole block calls it.
   __device__ __forceinline__ void Init(int readying_threads, int consuming_threads) {
@@ -192,10 +195,14 @@ inline TensorMaps MakeTensorMaps(const Params& params, const Schedule& schedule)
   return maps;
 }
 
+inline LaunchShape ShapeOf(const Schedule& schedule, unsigned threads, int shared_bytes) {
+  return {dim3(schedule.num_blocks), threads, shared_bytes, std::max(schedule.cluster_size, 1)};
+}
+
 template <typename Geometry>
 Tiling TilingOf(const Params& params, float partial_steps) {
   const int alignment = params.cache.is_paged() ? std::gcd(params.cache.block_rows.value, Geometry::kStepKeys) : 1;
-  return {Geometry::kTileRows, Geometry::kStepKeys, alignment, CurrentDevice().num_sms, partial_steps};
+  return {Geometry::kTileRows, Geometry::kStepKeys, alignment, CurrentDevice().num_sms, partial_steps, false, true};
 }
 
 }  // namespace paddle_moe::attention::sm90

@@ -1,5 +1,4 @@
-// Plans which tiles to split, in a kernel of one block, and launches the kernels that follow the plan.
-#include <algorithm>
+// Plans which tiles to split, in a kernel of one block.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -26,32 +25,18 @@ struct Load {
 
 // Also fills in the plan's shape.
 __device__ __forceinline__ Load Measure(const Params& params, const Schedule& schedule, int index, SequencePlan& plan) {
-  constexpr int kSectionBytes = 16 << 20;
   if (index >= params.num_sequences) return {};
   const Sequence sequence = plan.sequence = LoadSequence(params, index);
-  if (sequence.num_queries <= params.decode_queries) return {};
-  if (params.token_kinds && params.token_kinds[sequence.first_token] != params.own_kind) return {};
+  const int num_tiles = ShapeTiles(params, schedule, plan);
+  if (num_tiles == 0) return {};
 
-  const auto runs_in = [&](int shape) {
-    return CeilDiv(unsigned(sequence.num_queries), schedule.shapes[shape].queries);
-  };
-  const int64_t runs[2] = {runs_in(0), runs_in(1)};
-  plan.shape = runs[1] * schedule.shapes[0].heads.value < runs[0] * schedule.shapes[1].heads.value;
-  plan.runs = plan.shape ? runs[1] : runs[0];
   const TileShape& shape = schedule.shapes[plan.shape];
-  const int run_tiles = unsigned(params.num_heads) / shape.heads.value;
-  plan.section_tiles = run_tiles;
-  const int64_t head_bytes = int64_t{sequence.num_keys} * params.head_dim * 4;
-  for (int heads = params.num_kv_heads; heads % 2 == 0 && heads * head_bytes > kSectionBytes; heads /= 2)
-    plan.section_tiles /= 2;
-
   const int first_key = max(sequence.VisibleKeys(params, 0).first, 0) & -schedule.key_alignment;
   const int64_t window = int64_t{params.window_left} + params.window_right + shape.queries + schedule.key_alignment - 1;
   const int most_keys = max(min(window, int64_t{sequence.num_keys - first_key}), int64_t{1});
   const int least_keys = sequence.VisibleKeys(params, shape.queries - 1).last + 1 - first_key;
   const auto steps = [&](int keys) { return ((Clamp(keys, 1, most_keys) - 1) >> (__ffs(schedule.step_keys) - 1)) + 1; };
-  return {plan.runs * run_tiles, first_key, most_keys, float(steps(most_keys)),
-          0.5f * (steps(most_keys) + steps(least_keys))};
+  return {num_tiles, first_key, most_keys, float(steps(most_keys)), 0.5f * (steps(most_keys) + steps(least_keys))};
 }
 
 struct Totals {
@@ -236,49 +221,10 @@ __global__ void __launch_bounds__(kPlanThreads)
   while (!WritePlan(params, schedule, is_guess)) is_guess = false;
 }
 
-TileShape ShapeWith(int heads, const Params& params, const Tiling& tiling) {
-  return {SmallDivisor(heads), std::clamp(params.max_queries, 1, tiling.tile_rows / heads)};
-}
-
 }  // namespace
 
-void RunTiles(const Params& params, const Tiling& tiling, Scratch& scratch, cudaStream_t stream,
-              const std::function<void(const Schedule&)>& launch) {
-  Schedule schedule{tiling};
-  if (params.batch_invariant) schedule.key_alignment = tiling.step_keys;
-  int most_heads = std::min(params.group(), tiling.tile_rows);
-  while (params.group() % most_heads) --most_heads;
-  schedule.shapes[0] = ShapeWith(std::min(params.group() & -params.group(), kWarpRows), params, tiling);
-  schedule.shapes[1] = ShapeWith(most_heads, params, tiling);
-
-  const TileShape& shape = schedule.shapes[0];
-  const int64_t most_runs = params.query_offsets
-                                ? params.num_tokens / shape.queries + params.num_sequences
-                                : int64_t{params.num_sequences} * CeilDiv(params.max_queries, shape.queries);
-  const int64_t most_tiles = most_runs * (params.num_heads / shape.heads.value);
-  const bool has_lengths = params.query_offsets || params.key_counts || params.key_offsets;
-  // Eight rounds of tiles that are known to be alike end evenly enough.
-  const bool is_level = !has_lengths && most_tiles >= 8 * tiling.resident_blocks;
-  const int most_pieces = is_level ? 1 : std::max(CeilDiv(params.cache.capacity(), tiling.step_keys), 1);
-  schedule.num_blocks = std::clamp<int64_t>(most_tiles * most_pieces, 1, tiling.resident_blocks);
-  if (most_pieces > 1) {
-    // More than three rounds of partial sums would take longer to merge than they save.
-    const double every_piece = 2.0 * params.num_tokens * params.num_heads * most_pieces;
-    schedule.most_partial_rows = std::min<double>(every_piece, 3 * tiling.resident_blocks * tiling.tile_rows);
-  }
-  const int64_t rows = schedule.most_partial_rows + params.batch_invariant * schedule.num_blocks * tiling.tile_rows;
-  schedule.summary = scratch.Take<PlanSummary>(1);
-  schedule.plans = scratch.Take<SequencePlan>(params.num_sequences);
-  schedule.partial_sums = scratch.Take<float4>(rows * params.value_dim / 4);
-  schedule.partial_weights = scratch.Take<RowWeight>(rows * kMostColumnParts);
-  if (!scratch.allocated()) return;
-
-  Params planned = params;
-  planned.lengths_are_final |= !has_lengths;
-  Launch<PlanKernel>({1, kPlanThreads}, stream, planned, schedule);
-  launch(schedule);
-  if (most_pieces == 1 && !(params.query_offsets && params.decode_queries == 0)) return;
-  LaunchMerge(params, schedule, stream);
+void LaunchPlan(const Params& params, const Schedule& schedule, cudaStream_t stream) {
+  Launch<PlanKernel>({1, kPlanThreads}, stream, params, schedule);
 }
 
 }  // namespace paddle_moe::attention

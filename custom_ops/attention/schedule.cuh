@@ -2,6 +2,7 @@
 //
 // A small kernel measures the sequences and writes a plan. The blocks of a tiled kernel then draw tickets from a
 // counter, one for each piece. A tile that is split leaves partial sums, and a last kernel folds those together.
+// A small call needs neither of those kernels: each of its tiles gets a cluster, as cluster_tiles.cuh has it.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +20,7 @@ struct Tiling {
   int resident_blocks;
   float partial_steps;  // the time to write a tile's partial sums and read them again
   bool fp8_columns;     // The sums lie as WarpAttention's do with an FP8 cache.
+  bool takes_clusters;
 };
 
 // On the whole GPU, of a kernel whose registers allow `most` on an SM.
@@ -64,6 +66,7 @@ struct Schedule : Tiling {
   // The first has a power of two of heads, and fills a tile. The second has as much of a group as fits.
   TileShape shapes[2];
   int num_blocks;
+  int cluster_size;       // of the cluster that each tile has, or 0 if there is a plan
   int most_partial_rows;  // After these, each block has a tile's rows for the sums that it carries from chunk to chunk.
   PlanSummary* summary;
   SequencePlan* plans;
@@ -71,10 +74,12 @@ struct Schedule : Tiling {
   RowWeight* partial_weights;  // [rows, kMostColumnParts]
 };
 
-// Launches the plan, then `launch` with `num_blocks` blocks, then the merge. The tiled kernel must wait for the
+// Launches any plan, then `launch` with `num_blocks` blocks, then any merge. The tiled kernel must wait for the
 // previous kernel before it releases the next.
 void RunTiles(const Params& params, const Tiling& tiling, Scratch& scratch, cudaStream_t stream,
               const std::function<void(const Schedule&)>& launch);
+
+void LaunchPlan(const Params& params, const Schedule& schedule, cudaStream_t stream);
 
 // Also fills the rows after the last sequence, if no decode kernel does.
 void LaunchMerge(const Params& params, const Schedule& schedule, cudaStream_t stream);
@@ -124,10 +129,32 @@ struct RowTile {
   bool owns_keys;  // No other tile reads them.
   // L2 holds little of its keys. A short tile that ran ahead of the others would make them read memory again.
   bool keeps_pace;
+  uint8_t cluster_pieces;  // that the blocks of its cluster have, if it has one
 
   __device__ int QueryOf(int row) const { return first_query + heads.Quotient(row); }
   __device__ int HeadOf(int row) const { return first_head + heads.Remainder(row); }
 };
+
+// Fills in the shape of the tiles of a plan's sequence, and returns their number.
+__device__ __forceinline__ int ShapeTiles(const Params& params, const Schedule& schedule, SequencePlan& plan) {
+  constexpr int kSectionBytes = 16 << 20;
+  const Sequence& sequence = plan.sequence;
+  if (sequence.num_queries <= params.decode_queries) return 0;
+  if (params.token_kinds && params.token_kinds[sequence.first_token] != params.own_kind) return 0;
+
+  const auto runs_in = [&](int shape) {
+    return CeilDiv(unsigned(sequence.num_queries), schedule.shapes[shape].queries);
+  };
+  const int64_t runs[2] = {runs_in(0), runs_in(1)};
+  plan.shape = runs[1] * schedule.shapes[0].heads.value < runs[0] * schedule.shapes[1].heads.value;
+  plan.runs = plan.shape ? runs[1] : runs[0];
+  const int run_tiles = unsigned(params.num_heads) / schedule.shapes[plan.shape].heads.value;
+  plan.section_tiles = run_tiles;
+  const int64_t head_bytes = int64_t{sequence.num_keys} * params.head_dim * 4;
+  for (int heads = params.num_kv_heads; heads % 2 == 0 && heads * head_bytes > kSectionBytes; heads /= 2)
+    plan.section_tiles /= 2;
+  return plan.runs * run_tiles;
+}
 
 // A sequence goes by sections of KV heads, and a section from its last queries to its first: under a causal mask the
 // shortest tiles then come last and level the SMs.
@@ -159,42 +186,54 @@ __device__ __forceinline__ int PieceRows(const Schedule& schedule, const Sequenc
   return min(plan.sequence.num_queries, shape.queries) * shape.heads.value;
 }
 
-// Calls `attend(tile)` for the work of every ticket that this block draws. Whole warps call it. One thread
-// `is_drawing`, and `share(ticket)` hands its value to the others.
+// The part of a tile that `ticket` stands for.
+__device__ __forceinline__ RowTile PieceOf(const Params& params, const Schedule& schedule, const SequencePlan& plan,
+                                           int team_size, int ticket) {
+  int piece = 0, split_tile = ticket - plan.first_ticket - plan.whole_tiles;
+  if (team_size) {
+    piece = unsigned((ticket - plan.first_ticket) * schedule.step_keys + plan.skew) / plan.piece_keys;
+    split_tile = blockIdx.x % team_size - plan.whole_tiles;
+  } else if (split_tile >= 0) {
+    piece = unsigned(split_tile) / plan.split_tiles;
+    split_tile -= piece * plan.split_tiles;
+  }
+  RowTile tile = TileOf(params, schedule, plan, plan.whole_tiles + split_tile);
+  if (split_tile < 0 && !team_size) return tile;
+  const KeyPieces pieces{params.batch_invariant, tile.first_key, plan.piece_keys, plan.skew};
+  const int count = pieces.CountUpTo(tile.last_key);
+  if (count > 1)
+    tile.partial_row = plan.first_partial_row + (split_tile * plan.num_pieces + piece) * PieceRows(schedule, plan);
+  if (piece + 1 < count) tile.last_key = pieces.Start(piece + 1) - 1;
+  tile.first_key = piece < count ? pieces.Start(piece) : tile.last_key + 1;
+  return tile;
+}
+
+// Calls `attend(tile)` for the work of every ticket that this block draws, or for its `own` piece if it is given one.
+// Whole warps call it. One thread `is_drawing`, and `share(ticket)` hands its value to the others.
 template <typename Share, typename Attend>
-__device__ __forceinline__ void ForEachTile(const Params& params, const Schedule& schedule, bool is_drawing,
-                                            Share share, Attend attend) {
-  const PlanSummary& summary = *schedule.summary;
-  const int team_size = summary.team_size;
-  int ticket = team_size ? blockIdx.x / team_size * summary.share : blockIdx.x;
-  const int end_ticket = team_size ? ticket + summary.share : INT_MAX;
+__device__ __forceinline__ void ForEachTile(const Params& params, const Schedule& schedule, const RowTile* own,
+                                            bool is_drawing, Share share, Attend attend) {
+  // A block with a piece of its own is like a team of one.
+  const int team_size = own ? 1 : schedule.summary->team_size;
+  const int team_share = own ? own->live_rows > 0 : schedule.summary->share;
+  int ticket = team_size ? blockIdx.x / team_size * team_share : blockIdx.x;
+  const int end_ticket = team_size ? ticket + team_share : INT_MAX;
   for (int first_plan = 0; first_plan < params.num_sequences && ticket < end_ticket;) {
-    const SequencePlan& own = schedule.plans[min(first_plan + LaneIndex(), params.num_sequences - 1)];
-    const unsigned holders = __ballot_sync(kFullWarp, (own.first_ticket <= ticket) & (ticket < own.end_ticket));
-    if (!holders) {
-      first_plan += 32;
-      continue;
+    RowTile tile;
+    if (own) {
+      tile = *own, ticket = end_ticket;
+    } else {
+      const SequencePlan& tried = schedule.plans[min(first_plan + LaneIndex(), params.num_sequences - 1)];
+      const unsigned holders = __ballot_sync(kFullWarp, (tried.first_ticket <= ticket) & (ticket < tried.end_ticket));
+      if (!holders) {
+        first_plan += 32;
+        continue;
+      }
+      const SequencePlan& plan = schedule.plans[first_plan + __ffs(holders) - 1];
+      tile = PieceOf(params, schedule, plan, team_size, ticket);
+      if (team_size) ticket = plan.end_ticket;
     }
-    const SequencePlan& plan = schedule.plans[first_plan + __ffs(holders) - 1];
-    int piece = 0, split_tile = ticket - plan.first_ticket - plan.whole_tiles;
-    if (team_size) {
-      piece = unsigned((ticket - plan.first_ticket) * schedule.step_keys + plan.skew) / plan.piece_keys;
-      split_tile = blockIdx.x % team_size - plan.whole_tiles;
-      ticket = plan.end_ticket;
-    } else if (split_tile >= 0) {
-      piece = unsigned(split_tile) / plan.split_tiles;
-      split_tile -= piece * plan.split_tiles;
-    }
-    RowTile tile = TileOf(params, schedule, plan, plan.whole_tiles + split_tile);
-    int partial_row = -1, last_key = tile.last_key;
-    if (split_tile >= 0 || team_size) {
-      const KeyPieces pieces{params.batch_invariant, tile.first_key, plan.piece_keys, plan.skew};
-      const int count = pieces.CountUpTo(last_key);
-      if (count > 1)
-        partial_row = plan.first_partial_row + (split_tile * plan.num_pieces + piece) * PieceRows(schedule, plan);
-      if (piece + 1 < count) last_key = pieces.Start(piece + 1) - 1;
-      tile.first_key = piece < count ? pieces.Start(piece) : last_key + 1;
-    }
+    const int partial_row = tile.partial_row, last_key = tile.last_key;
 
     // Drawing early hides the trip to L2, but claims work that another block might start sooner.
     const bool draws_early = last_key - tile.first_key < 2 * schedule.step_keys;
@@ -222,7 +261,7 @@ __device__ __forceinline__ void ForEachTileTogether(const Params& params, const 
     __syncthreads();
     return ticket;
   };
-  ForEachTile(params, schedule, threadIdx.x == 0, share, attend);
+  ForEachTile(params, schedule, nullptr, threadIdx.x == 0, share, attend);
 }
 
 // Folds in the sums that the tile has carried, and then stores them if they are still partial. Returns whether they are

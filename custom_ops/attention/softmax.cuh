@@ -64,17 +64,26 @@ struct Fold {
   }
 };
 
+// What the scores of a thread's upper and lower row are multiplied by.
+struct RowScales {
+  float of[2];
+
+  RowScales() = default;
+  __device__ RowScales(float both) : of{both, both} {}
+};
+
 class OnlineSoftmax {
  public:
   // Makes room for new scores, and scales `sums` to match.
   template <int kTiles, int kSumTiles>
-  __device__ __forceinline__ void Rebase(const float (&scores)[kTiles][4], float scale, float (&sums)[kSumTiles][4]) {
+  __device__ __forceinline__ void Rebase(const float (&scores)[kTiles][4], RowScales scales,
+                                         float (&sums)[kSumTiles][4]) {
     float largest[4];
 #pragma unroll
     for (int i = 0; i < kTiles * 4; ++i) {
       largest[i % 4] = i < 4 ? scores[0][i] : fmaxf(largest[i % 4], scores[i / 4][i % 4]);
     }
-    float tops[2] = {fmaxf(largest[0], largest[1]) * scale, fmaxf(largest[2], largest[3]) * scale};
+    float tops[2] = {fmaxf(largest[0], largest[1]) * scales.of[0], fmaxf(largest[2], largest[3]) * scales.of[1]};
     if (!__any_sync(kFullWarp, tops[0] > base_[0] + kHeadroom || tops[1] > base_[1] + kHeadroom)) return;
     float decay[2];
 #pragma unroll
@@ -92,14 +101,14 @@ class OnlineSoftmax {
 
   // Turns the scores of 16 keys into weights 2^(score * scale - base): the left operand of the product with V.
   template <typename T>
-  __device__ __forceinline__ void Weigh(const float (&low)[4], const float (&high)[4], float scale,
+  __device__ __forceinline__ void Weigh(const float (&low)[4], const float (&high)[4], RowScales scales,
                                         uint32_t (&weights)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = i % 2;
       const float (&scores)[4] = i < 2 ? low : high;
-      const float a = FastExp2(fmaf(scores[2 * row], scale, -base_[row]));
-      const float b = FastExp2(fmaf(scores[2 * row + 1], scale, -base_[row]));
+      const float a = FastExp2(fmaf(scores[2 * row], scales.of[row], -base_[row]));
+      const float b = FastExp2(fmaf(scores[2 * row + 1], scales.of[row], -base_[row]));
       sum_[row] += a + b;
       weights[i] = PackPair<T>(a, b);
     }

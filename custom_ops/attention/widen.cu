@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256, kResidentBlocks = 4;
 // Of (query, head) rows that see a key, on average. With fewer, the copy takes longer than widening in the tiles would.
-constexpr int kLeastRows = 768;
+constexpr int kLeastRows = 2560;
 // The room for keys that were cached before the call.
 constexpr int64_t kEarlierBytes = 128 << 20;
 
@@ -24,7 +24,7 @@ __device__ __forceinline__ int FirstKey(const Params& params, const Sequence& se
 }
 
 // A warp calls it for one head's slab, of which `live_rows` exist.
-template <typename T, int kDim>
+template <int kDim>
 __device__ __forceinline__ void WidenSlab(const HeadRows& from, CacheRow place, int head, int live_rows, char* to) {
   constexpr int kRowRuns = kDim / 8, kPassRows = 32 / kRowRuns, kPasses = kSlabKeys / kPassRows;
   uint2 codes[kPasses] = {};
@@ -36,13 +36,10 @@ __device__ __forceinline__ void WidenSlab(const HeadRows& from, CacheRow place, 
           __ldcs(reinterpret_cast<const uint2*>(from.At(place.block, place.row + row, head)) + LaneIndex() % kRowRuns);
   }
 #pragma unroll
-  for (int i = 0; i < kPasses; ++i) {
-    reinterpret_cast<uint4*>(to)[32 * i + LaneIndex()] = {WidenFp8<T, 0, 1>(codes[i].x), WidenFp8<T, 2, 3>(codes[i].x),
-                                                          WidenFp8<T, 0, 1>(codes[i].y), WidenFp8<T, 2, 3>(codes[i].y)};
-  }
+  for (int i = 0; i < kPasses; ++i) reinterpret_cast<uint4*>(to)[32 * i + LaneIndex()] = WidenCodes(codes[i]);
 }
 
-template <typename T, int kDim>
+template <int kDim>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     WidenKernel(const __grid_constant__ Params params, const __grid_constant__ WidenedCache copy) {
   const int room = copy.num_rows / kSlabKeys;
@@ -75,8 +72,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (index == params.num_sequences) return;
     const Sequence sequence = LoadSequence(params, index);
     const int key = FirstKey(params, sequence) + (slab - start) * kSlabKeys;
-    WidenSlab<T, kDim>(is_value ? params.cache.v : params.cache.k, LocateKey(params, sequence, key), head,
-                       sequence.num_keys - key, (is_value ? copy.v : copy.k).At(0, slab * kSlabKeys, head));
+    WidenSlab<kDim>(is_value ? params.cache.v : params.cache.k, LocateKey(params, sequence, key), head,
+                    sequence.num_keys - key, (is_value ? copy.v : copy.k).At(0, slab * kSlabKeys, head));
   }
 }
 
@@ -98,9 +95,8 @@ WidenedCache WidenCache(const Params& params, Scratch& scratch, cudaStream_t str
   copy.sequences = scratch.Take<WidenedKeys>(params.num_sequences);
   if (!scratch.allocated()) return copy;
   WithFormat(params, [&](auto format) {
-    using Format = decltype(format);
-    Launch<WidenKernel<typename Format::Value, Format::kHeadDim>>(
-        {dim3(kResidentBlocks * CurrentDevice().num_sms), kThreads}, stream, params, copy);
+    Launch<WidenKernel<decltype(format)::kHeadDim>>({dim3(kResidentBlocks * CurrentDevice().num_sms), kThreads}, stream,
+                                                    params, copy);
   });
   return copy;
 }

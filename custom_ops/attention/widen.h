@@ -1,4 +1,4 @@
-// A 16-bit copy of the FP8 keys and values that many tiles read, so that each tile need not widen them again.
+// An fp16 copy of the FP8 keys and values that many tiles read, so that each tile need not widen them again.
 #pragma once
 
 #include "attention/attention.h"

@@ -60,7 +60,7 @@ __device__ __forceinline__ void HandOver(Shared& shared, int warp, RingCursor sc
 
 template <typename T>
 __device__ __forceinline__ void RunScorer(const Params& params, const Schedule& schedule, const TensorMaps& maps,
-                                          Shared& shared, int warp) {
+                                          const RowTile* own, Shared& shared, int warp) {
   constexpr int kHeldSlices = kLatentDim / 16 - 1;
   RingCursor ring;
   const auto pass_on = [&] {
@@ -75,7 +75,7 @@ __device__ __forceinline__ void RunScorer(const Params& params, const Schedule& 
     return ticket;
   };
   unsigned count = 0;
-  ForEachTile(params, schedule, threadIdx.x == 0, share, [&](const RowTile& tile) {
+  ForEachTile(params, schedule, own, threadIdx.x == 0, share, [&](const RowTile& tile) {
     const int first_key = Uniform(tile.first_key), last_key = Uniform(tile.last_key);
     if (warp == 0) {
       Loader<Geometry> loader(params, maps, shared.ring, shared.stages[0][0], ring);
@@ -222,14 +222,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = WarpIndex();
   if (warp == 1) PrefetchTensorMaps(maps);
   shared.ring.Init(kWarpgroupThreads, 2 * kWarpgroupThreads);
-  WaitThenReleaseNextKernel();
+  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.ring.SpareTile());
+  if (own && own->live_rows == 0) return;
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_alloc<184>();
-    RunScorer<T>(params, schedule, maps, shared, warp);
+    RunScorer<T>(params, schedule, maps, own, shared, warp);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<160>();
     RunSummer<T>(params, schedule, maps, shared, warp / 4 - 1, warp % 4);
+    if (own) MergeInCluster<T>(params, schedule, shared.ring.SlotOf(0).tile, warp - 4, 8);
   }
 #endif
 }
@@ -237,15 +239,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void LaunchHopperLatent(const Params& params, Scratch& scratch, cudaStream_t stream) {
-  Tiling tiling = TilingOf<Geometry>(params, 5);
-  // With few steps for each SM, partial sums take longer to store than to make, and half tiles store half as many.
-  constexpr int kHalfTileRows = Geometry::kTileRows / 2, kFewSteps = 4;
-  const int64_t half_tiles = CeilDiv(int64_t{params.num_tokens} * params.num_heads, kHalfTileRows);
-  const int steps = CeilDiv(params.cache.capacity(), Geometry::kStepKeys), blocks = tiling.resident_blocks;
-  if (half_tiles <= blocks && half_tiles * steps <= kFewSteps * blocks)
-    tiling.tile_rows = kHalfTileRows, tiling.partial_steps /= 2;
-  RunTiles(params, tiling, scratch, stream, [&](const Schedule& schedule) {
-    const LaunchShape shape{dim3(schedule.num_blocks), kThreads, sizeof(Shared)};
+  RunTiles(params, TilingOf<Geometry>(params, 5), scratch, stream, [&](const Schedule& schedule) {
+    const LaunchShape shape = ShapeOf(schedule, kThreads, sizeof(Shared));
     const TensorMaps maps = MakeTensorMaps(params, schedule);
     params.type == FloatType::kBf16 ? Launch<HopperLatentKernel<Bf16>>(shape, stream, params, schedule, maps)
                                     : Launch<HopperLatentKernel<Fp16>>(shape, stream, params, schedule, maps);

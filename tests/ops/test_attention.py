@@ -5,6 +5,15 @@ from paddle.nn.functional.flash_attention import flash_attention as paddle_flash
 
 from paddle_moe import ops
 from tests.equipment import attention_oracle as oracle
+from tests.equipment.attention_cases import (
+    BF16,
+    CAUSAL,
+    FP16,
+    MIXED_LENGTHS,
+    assert_packed,
+    packed_arguments,
+    sequences,
+)
 from tests.equipment.attention_oracle import (
     BACKENDS,
     CacheFormat,
@@ -12,35 +21,8 @@ from tests.equipment.attention_oracle import (
     array,
     assert_attention,
     normal,
-    offsets,
     tensor,
 )
-
-BF16, FP16 = "bfloat16", "float16"
-CAUSAL = (-1, 0)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-def sequences(rng, lengths, heads, head_dim, dtype):
-    """Lists of q, k and v for (queries, keys) `lengths` and (query, KV) `heads`."""
-    dims = head_dim, head_dim, 128 if head_dim == 192 else head_dim
-    return [[normal(rng, (pair[i > 0], heads[i > 0], dims[i]), dtype) for pair in lengths] for i in range(3)]
-
-
-def packed_arguments(q, k, v, dtype, device):
-    starts = [tensor(offsets(map(len, part)), "int32", device) for part in (q, k)]
-    return [*(tensor(np.concatenate(part), dtype, device) for part in (q, k, v)), *starts, max(map(len, q)), 0]
-
-
-def assert_packed(out, q, k, v, dtype, window, scale=None, lse=None, sinks=None):
-    out, starts = array(out), offsets(map(len, q))
-    for i, rows in enumerate(map(slice, starts, starts[1:])):
-        own_lse = None if lse is None else array(lse)[:, rows]
-        assert_attention(out[rows], q[i], k[i], v[i], dtype, window, scale, own_lse, sinks)
 
 
 def test_the_oracle_agrees_with_paddle_where_their_masks_do(rng):
@@ -94,9 +76,6 @@ def test_scores_that_keep_rising(rng, device, backend, dtype):
     exact = np.concatenate([oracle.attention(*x, CAUSAL, 0.2)[0] for x in zip(q, k, v, strict=True)])
     # Plain 16-bit attention is far off on such scores. Ours rounds only the weights and the result.
     np.testing.assert_allclose(array(out), exact, atol=2**-5 if dtype == BF16 else 2**-8)
-
-
-MIXED_LENGTHS = [(1, 1), (150, 150), (0, 40), (1, 517), (5, 2), (3, 0), (40, 385), (2, 64), (70, 0), (128, 128)]
 
 
 @pytest.mark.parametrize("lengths", [(3, 9), (9, 3)])
@@ -179,166 +158,6 @@ def test_varlen_on_a_paged_cache(rng, device, backend, dtype, is_fp8, head_dim, 
         **form.keywords(device),
     )
     assert_packed(out, q, *([form.stored(i, x) for x in kv[i]] for i in (0, 1)), dtype, window, lse=lse)
-
-
-class PagedBatch:
-    """Random sequences of the given (queries, keys), of which a call may attend any queries of any."""
-
-    def __init__(self, rng, lengths, heads, head_dim, dtype, is_fp8, device):
-        self.q, *kv = sequences(rng, lengths, heads, head_dim, dtype)
-        self.pages, form = Pages(rng, [keys for _, keys in lengths], 48), CacheFormat(dtype, is_fp8, heads[1])
-        self.caches = [tensor(self.pages.cache([form.encode(i, x) for x in kv[i]]), form.dtype, device) for i in (0, 1)]
-        self.k, self.v = ([form.stored(i, x) for x in kv[i]] for i in (0, 1))
-        self.scales, self.dtype, self.device = form.keywords(device), dtype, device
-
-    def attend(self, chosen=None, spare_columns=0, **options):
-        """`chosen` lists (sequence, first query, end of the queries)."""
-        chosen = chosen or [(i, 0, len(q)) for i, q in enumerate(self.q)]
-        q = [self.q[i][first:end] for i, first, end in chosen]
-        key_counts = [len(self.k[i]) - len(self.q[i]) + end for i, _, end in chosen]
-        table = np.pad(self.pages.table[[i for i, *_ in chosen]], ((0, 0), (0, spare_columns)))
-        starts = [tensor(offsets(counts), "int32", self.device) for counts in (map(len, q), key_counts)]
-        return ops.flash_attn_varlen_func(
-            *(tensor(np.concatenate(q), self.dtype, self.device), *self.caches, *starts, max(map(len, q)), 0),
-            block_table=tensor(table, "int32", self.device),
-            return_attn_probs=True,
-            **self.scales | options,
-        )[:2]
-
-
-@BACKENDS
-@pytest.mark.parametrize(
-    ("dtype", "is_fp8", "heads", "head_dim", "lengths", "window"),
-    [
-        (BF16, False, (8, 1), 128, [(9, 9000)], CAUSAL),
-        (FP16, False, (5, 1), 128, [(30, 3000), (1, 4500), (0, 9), (200, 200)], CAUSAL),
-        (BF16, True, (6, 2), 64, [(50, 2500), (2, 700), (9, 0)], (1100, 0)),
-        (FP16, True, (4, 1), 256, [(40, 1500), (1, 900)], (-1, -1)),
-        (BF16, False, (2, 2), 192, [(140, 1400)], CAUSAL),
-        (BF16, False, (2, 1), 64, [(1100, 1100)], CAUSAL),
-        (BF16, False, (64, 4), 64, [(4, keys) for keys in (2500, 3, 0, 900, 130, 1700, 40, 600, 2000)], CAUSAL),
-    ],
-)
-def test_few_tiles_split_their_keys(rng, device, backend, dtype, is_fp8, heads, head_dim, lengths, window):
-    batch, sinks = PagedBatch(rng, lengths, heads, head_dim, dtype, is_fp8, device), normal(rng, heads[0], BF16) + 7
-    out, lse = batch.attend(window_size=window, sinks=tensor(sinks, "float32", device), backend=backend)
-    assert_packed(out, batch.q, batch.k, batch.v, dtype, window, lse=lse, sinks=sinks)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "count"), [("auto", 70), ("portable", 205)])
-def test_only_the_last_round_of_tiles_is_split(rng, gpu, backend, count):
-    batch = PagedBatch(rng, [(9, 1300)], (8, 2), 64, BF16, False, gpu)
-    out = array(batch.attend([(0, 0, 9)] * count, causal=True, backend=backend)[0])
-    for copy in np.unique(out.reshape(count, 9, 8, 64), axis=0):
-        assert_attention(copy, batch.q[0], batch.k[0], batch.v[0], BF16, CAUSAL)
-
-
-@BACKENDS
-@pytest.mark.parametrize("lengths", [MIXED_LENGTHS, [(1, 70), (1, 0)], [(1, 9000), (1, 3)]])
-@pytest.mark.parametrize(("head_dim", "is_fp8"), [(64, False), (256, False), (256, True)])
-def test_sinks(rng, device, backend, lengths, head_dim, is_fp8):
-    batch, sinks = PagedBatch(rng, lengths, (4, 1), head_dim, BF16, is_fp8, device), np.float32([-np.inf, 0, 4, 9])
-    out, lse = batch.attend(causal=True, sinks=tensor(sinks, "float32", device), backend=backend)
-    assert_packed(out, batch.q, batch.k, batch.v, BF16, CAUSAL, lse=lse, sinks=sinks)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "portable"])
-@pytest.mark.parametrize(
-    ("dtype", "is_fp8", "heads", "head_dim", "window"),
-    [(BF16, False, (8, 1), 128, CAUSAL), (FP16, True, (5, 1), 64, (700, 0)), (BF16, False, (2, 1), 256, CAUSAL)],
-)
-def test_batch_invariant_bits_follow_neither_batch_nor_chunks(
-    rng, gpu, backend, dtype, is_fp8, heads, head_dim, window
-):
-    batch = PagedBatch(rng, [(60, 5150), (600, 600), (1, 1537)], heads, head_dim, dtype, is_fp8, gpu)
-    sinks = normal(rng, heads[0], BF16) + 5
-    options = {
-        "window_size": window,
-        "sinks": tensor(sinks, "float32", gpu),
-        "batch_invariant": True,
-        "backend": backend,
-    }
-    out, lse = batch.attend(**options)
-    assert_packed(out, batch.q, batch.k, batch.v, dtype, window, lse=lse, sinks=sinks)
-    out, lse, starts = array(out), array(lse), offsets(map(len, batch.q))
-    one_by_one = [(1, at, at + 1) for at in range(600)]  # So many tiles that most are not split.
-    for chosen in [(2, 0, 1)], [(0, 29, 31)], [(1, 500, 517), (0, 0, 9)], one_by_one, [(0, 0, 60)] * 150:
-        rows = np.concatenate([starts[i] + np.arange(first, end) for i, first, end in chosen])
-        own_out, own_lse = batch.attend(chosen, spare_columns=len(chosen), **options)
-        np.testing.assert_array_equal(array(own_out), out[rows])
-        np.testing.assert_array_equal(array(own_lse), lse[:, rows])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "head_dim", "window"), [(BF16, 128, CAUSAL), (FP16, 64, (300, 0)), (BF16, 256, (-1, -1))]
-)
-def test_long_prompts_on_an_fp8_cache_beside_short_ones(rng, gpu, dtype, head_dim, window):
-    """Hopper widens the long ones' keys once, before the tiles start."""
-    batch = PagedBatch(rng, [(20, 300), (200, 777), (1, 90), (193, 193), (200, 0)], (16, 2), head_dim, dtype, True, gpu)
-    out, lse = batch.attend(window_size=window)
-    assert_packed(out, batch.q, batch.k, batch.v, dtype, window, lse=lse)
-
-
-@pytest.mark.gpu
-def test_more_fp8_keys_than_are_widened_at_once(rng, gpu):
-    """The copy has room for 28 of these sequences and a part of the next. A third of the queries are too few for it."""
-    batch = PagedBatch(rng, [(200, 2500)], (16, 2), 256, BF16, True, gpu)
-    options = {"causal": True, "batch_invariant": True}
-    thirds = batch.attend([(0, 0, 70), (0, 70, 140), (0, 140, 200)], **options)[0]
-    copies = array(batch.attend([(0, 0, 200)] * 30, **options)[0])
-    assert (copies.reshape(30, 200, 16, 256) == array(thirds)).all()
-
-
-@pytest.mark.gpu
-def test_a_short_tile_on_more_keys_than_l2_holds(rng, gpu):
-    """Its idle warps work on, and must store nothing. One block stands for the whole cache."""
-    q, k, v = (tensor(normal(rng, (count, 8, 128), BF16), BF16, gpu) for count in (130, 64, 64))
-
-    def attend(counts):
-        starts = [tensor(offsets(each), "int32", gpu) for each in (counts, [64 * 600] * len(counts))]
-        options = {"block_table": tensor(np.zeros((len(counts), 600)), "int32", gpu), "batch_invariant": True}
-        return array(ops.flash_attn_varlen_func(q, k.unsqueeze(0), v.unsqueeze(0), *starts, 130, 0, **options))
-
-    np.testing.assert_array_equal(attend([129, 1]), attend([65, 65]))
-
-
-def test_chunks_keep_their_bits_on_the_reference_too(rng):
-    batch = PagedBatch(rng, [(40, 90)], (6, 2), 64, FP16, False, "cpu")
-    options = {"window_size": (70, 0), "sinks": tensor(normal(rng, 6, BF16), "float32", "cpu"), "batch_invariant": True}
-    whole, cut = (batch.attend(chosen, **options) for chosen in (None, [(0, 0, 1), (0, 1, 23), (0, 23, 40)]))
-    for pair in zip(whole, cut, strict=True):
-        np.testing.assert_array_equal(*map(array, pair))
-    np.testing.assert_allclose(
-        array(whole[0]), array(batch.attend(**options | {"batch_invariant": False})[0]), atol=1e-3
-    )
-
-
-def test_one_split_gives_the_same_bits_alone_and_in_a_batch(rng, device):
-    lengths = [2900, 100, 1024, 1700]
-    batch = PagedBatch(rng, [(1, keys) for keys in lengths], (16, 2), 128, BF16, False, device)
-
-    def decode(rows):
-        places = {"cache_seqlens": lengths[rows], "block_table": batch.pages.table[rows]}
-        places = {name: tensor(values, "int32", device) for name, values in places.items()}
-        return array(
-            ops.flash_attn_with_kvcache(tensor(batch.q[rows], BF16, device), *batch.caches, num_splits=1, **places)
-        )
-
-    np.testing.assert_array_equal(np.concatenate([decode(slice(i, i + 1)) for i in range(4)]), decode(slice(None)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "portable"])
-def test_more_tiles_and_sequences_than_the_gpu_runs_at_once(rng, gpu, backend):
-    lengths = [(int(count), int(count + rng.integers(140))) for count in rng.choice([0, 1, 2, 17, 40], 300)]
-    parts = sequences(rng, lengths, (4, 4), 64, BF16)
-    arguments = packed_arguments(*parts, BF16, gpu)
-    first, *others = (ops.flash_attn_varlen_func(*arguments, causal=True, backend=backend) for _ in range(20))
-    assert_packed(first, *parts, BF16, CAUSAL)
-    assert all(np.array_equal(array(first), array(other)) for other in others)
 
 
 @pytest.mark.parametrize(

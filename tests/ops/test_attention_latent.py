@@ -40,8 +40,11 @@ class Batch:
         (BF16, (16, 1), 2, [130, 400] * 3, 256, True),
     ],
 )
-def test_decode(device, backend, dtype, heads, queries, lengths, block_size, causal):
+@pytest.mark.parametrize("spare_columns", [0, 3000])
+def test_decode(device, backend, dtype, heads, queries, lengths, block_size, causal, spare_columns):
+    """On Hopper a narrow table lets a cluster take each tile, and a wide one needs a plan."""
     batch = Batch(lengths, queries, heads, dtype, device, block_size)
+    batch.pages.table = np.pad(batch.pages.table, ((0, 0), (0, spare_columns)))
     batch.check(*batch.attend(causal=causal, backend=backend), causal)
 
 

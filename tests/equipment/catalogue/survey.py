@@ -42,7 +42,7 @@ RARE = [
     *each_of("flash_attn_with_kvcache-portable", tokens=69, **CACHES | {"splits": 1}),
     *each_of("flash_attn_with_kvcache-auto", tokens=69, **CACHES | {"splits": 1, "fp8_cache": False}),
     *each_of(
-        "flash_attn_with_kvcache-auto", tokens=96, groups=1, **CACHES | {"splits": 1, "fp8_cache": True, "group": 16}
+        "flash_attn_with_kvcache-auto", tokens=160, groups=1, **CACHES | {"splits": 1, "fp8_cache": True, "group": 32}
     ),
     *(
         call
@@ -57,8 +57,15 @@ RARE = [
 ]
 # These always run: they go round the rings of stages, so that a stage is written after it has been read.
 DEEP = [
-    *each_of("flash_attn_varlen_func-auto", tokens=69, sequences=1, keys=600, **CACHES | {"dtype": "float16"}),
-    *each_of("flash_mla_with_kvcache-auto", tokens=2, groups=1, keys=600, invariant=True),
+    *each_of(
+        "flash_attn_varlen_func-auto",
+        tokens=69,
+        sequences=1,
+        keys=600,
+        invariant=[False, True],
+        **CACHES | {"dtype": "float16"},
+    ),
+    *each_of("flash_mla_with_kvcache-auto", tokens=2, groups=1, keys=600, invariant=[False, True]),
     *each_of("FusedMoE.experts-fp8-auto", tokens=[40, 900], **ONE_DEEP_EXPERT),
     *(each_of(f"FusedMoE.experts-{name}-auto", tokens=40, **ONE_DEEP_EXPERT)[0] for name in ("bf16", "int8", "nvfp4")),
     *each_of("m_grouped_fp8_gemm_nt_masked-auto", groups=2, tokens=300, hidden=1152, expected=[9, 5000], ue8m0=True),

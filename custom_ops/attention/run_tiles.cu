@@ -1,0 +1,125 @@
+// Chooses between a plan and a cluster for each tile, and launches the kernels of that choice.
+#include <algorithm>
+
+#include "attention/cluster_tiles.cuh"
+
+namespace paddle_moe::attention {
+namespace {
+
+Schedule WithShapes(const Params& params, const Tiling& tiling) {
+  const auto shape_with = [&](int heads) {
+    return TileShape{SmallDivisor(heads), std::clamp(params.max_queries, 1, tiling.tile_rows / heads)};
+  };
+  int most_heads = std::min(params.group(), tiling.tile_rows);
+  while (params.group() % most_heads) --most_heads;
+  return {tiling, {shape_with(std::min(params.group() & -params.group(), kWarpRows)), shape_with(most_heads)}};
+}
+
+// Of `num_sequences` that share `num_tokens`.
+int64_t MostTiles(const Params& params, const Schedule& schedule, int64_t num_sequences, int64_t num_tokens) {
+  const auto in_shape = [&](const TileShape& shape) {
+    const int64_t runs = params.query_offsets ? (num_tokens + num_sequences * (shape.queries - 1)) / shape.queries
+                                              : num_sequences * CeilDiv(params.max_queries, shape.queries);
+    return runs * (params.num_heads / shape.heads.value);
+  };
+  return std::min(in_shape(schedule.shapes[0]), in_shape(schedule.shapes[1]));
+}
+
+int64_t MostTiles(const Params& params, const Schedule& schedule) {
+  return MostTiles(params, schedule, params.num_sequences, params.num_tokens);
+}
+
+// The largest cluster of which the GPU runs `count` at once. A cluster lies within one of up to eight groups of SMs.
+int LargestCluster(int64_t count, int num_sms) {
+  if (count <= 6 && num_sms >= 8 * kMostTileBlocks) return kMostTileBlocks;
+  return std::max(std::min<int>(num_sms * 3 / 4 / count, kMostClusterBlocks), std::min<int>(num_sms / count, 2));
+}
+
+// Times are in steps of a full tile. The costs were fitted to times on the H100.
+struct TileCosts {
+  float step, partial_sums;
+
+  TileCosts(const Params& params, const Tiling& tiling, int tile_rows) {
+    const float share = std::min<float>(int64_t{params.max_queries} * params.group(), tile_rows) / tiling.tile_rows;
+    step = share > 0.5f ? 1 : 0.8f, partial_sums = share * tiling.partial_steps;
+  }
+};
+
+// The host knows only bounds on the lengths. It guesses that one sequence has `steps`, and the others half as many.
+float PlannedTime(const Params& params, const Tiling& tiling, int steps) {
+  constexpr float kLaunchSteps = 7;
+  const Schedule schedule = WithShapes(params, tiling);
+  const int64_t long_tiles = MostTiles(params, schedule, 1, params.num_sequences == 1 ? params.num_tokens : 1);
+  const float work = 0.5f * (long_tiles + MostTiles(params, schedule)) * steps;
+  const TileCosts costs(params, tiling, tiling.tile_rows);
+  return kLaunchSteps + costs.partial_sums + std::max(work / tiling.resident_blocks, 1.0f) * costs.step;
+}
+
+// Its `cluster_size` is 0 if a plan is likely to be faster. Lower tiles leave each block fewer sums to merge.
+Schedule WithClusters(const Params& params, const Tiling& tiling) {
+  constexpr float kMergeSteps = 1.5f, kPartialShare = 0.8f;
+  if (!tiling.takes_clusters || params.batch_invariant || params.num_sequences < 1 || params.num_sequences > 32)
+    return {};
+  const int64_t window = int64_t{params.window_left} + params.window_right + tiling.tile_rows + tiling.key_alignment;
+  const int steps = CeilDiv(std::min<int64_t>(params.cache.capacity(), window), tiling.step_keys);
+  float least = PlannedTime(params, tiling, steps);
+  Schedule best{};
+  for (Tiling lower = tiling; 4 * lower.tile_rows >= tiling.tile_rows; lower.tile_rows /= 2) {
+    Schedule schedule = WithShapes(params, lower);
+    const int64_t tiles = MostTiles(params, schedule);
+    const int largest = LargestCluster(tiles, tiling.resident_blocks);
+    if (largest == 0) break;
+    const TileCosts costs(params, tiling, lower.tile_rows);
+    for (const int size : {1, largest}) {
+      const int piece_steps = CeilDiv(steps, size);
+      const float time = piece_steps * costs.step + (size > 1 ? kMergeSteps + kPartialShare * costs.partial_sums : 0);
+      if (time >= least) continue;
+      schedule.cluster_size = CeilDiv(steps, piece_steps), schedule.num_blocks = tiles * schedule.cluster_size;
+      schedule.most_partial_rows = size > 1 ? schedule.num_blocks * lower.tile_rows : 0;
+      least = time, best = schedule;
+    }
+  }
+  return best;
+}
+
+bool HasLengths(const Params& params) { return params.query_offsets || params.key_counts || params.key_offsets; }
+
+Schedule WithPlan(const Params& params, Tiling tiling) {
+  if (params.batch_invariant) tiling.key_alignment = tiling.step_keys;
+  Schedule schedule = WithShapes(params, tiling);
+  const int64_t most_tiles = MostTiles(params, schedule);
+  // Eight rounds of tiles that are known to be alike end evenly enough.
+  const bool is_level = !HasLengths(params) && most_tiles >= 8 * tiling.resident_blocks;
+  const int most_pieces = is_level ? 1 : std::max(CeilDiv(params.cache.capacity(), tiling.step_keys), 1);
+  schedule.num_blocks = std::clamp<int64_t>(most_tiles * most_pieces, 1, tiling.resident_blocks);
+  if (most_pieces > 1) {
+    // More than three rounds of partial sums would take longer to merge than they save.
+    const double every_piece = 2.0 * params.num_tokens * params.num_heads * most_pieces;
+    schedule.most_partial_rows = std::min<double>(every_piece, 3 * tiling.resident_blocks * tiling.tile_rows);
+  }
+  return schedule;
+}
+
+}  // namespace
+
+void RunTiles(const Params& params, const Tiling& tiling, Scratch& scratch, cudaStream_t stream,
+              const std::function<void(const Schedule&)>& launch) {
+  Schedule schedule = WithClusters(params, tiling);
+  if (schedule.cluster_size == 0) schedule = WithPlan(params, tiling);
+  const int64_t rows = schedule.most_partial_rows + params.batch_invariant * schedule.num_blocks * tiling.tile_rows;
+  schedule.summary = scratch.Take<PlanSummary>(1);
+  schedule.plans = scratch.Take<SequencePlan>(params.num_sequences);
+  schedule.partial_sums = scratch.Take<float4>(rows * params.value_dim / 4);
+  schedule.partial_weights = scratch.Take<RowWeight>(rows * kMostColumnParts);
+  if (!scratch.allocated()) return;
+  if (schedule.cluster_size > 0) return launch(schedule);
+
+  Params planned = params;
+  planned.lengths_are_final |= !HasLengths(params);
+  LaunchPlan(planned, schedule, stream);
+  launch(schedule);
+  if (schedule.most_partial_rows > 0 || (params.query_offsets && params.decode_queries == 0))
+    LaunchMerge(params, schedule, stream);
+}
+
+}  // namespace paddle_moe::attention
