@@ -1,5 +1,6 @@
 """FlashInfer's Colonels kernels, which run a whole expert at once and add into the output, in FP8 and bf16."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -44,6 +45,8 @@ def tactics(config: MoEConfig, weight_format: str, tokens: int) -> list[Colonels
             chosen += [ColonelsTactic(kernel, rows, 64, 8, 3 if rows <= 16 else 2)]
         if 64 <= rows <= 96:
             chosen += [ColonelsTactic(f"{kernel}_persistent", rows, 64, 8, 2)]
+    tall = [each for each in chosen if each.variant == "w8a8_persistent" and each.block_m >= 64]
+    chosen += [dataclasses.replace(each, red_store=True) for each in tall]  # their other way to add into the output
     if weight_format == "bf16" and tokens <= MOST_GEMV_TOKENS:  # Narrower tiles would round too many partial sums.
         chosen += [ColonelsTactic("bf16_gemv", block_n=columns, warp_n=columns // 16) for columns in (64, 128)]
     return [
@@ -79,4 +82,4 @@ def _describe(tactic: ColonelsTactic) -> str:
     if tactic.variant == "bf16_gemv":
         return f"{tactic.variant}, {tactic.block_n} columns"
     tile = f"{tactic.block_m} rows, {tactic.warp_n} warps of {tactic.block_n} columns"
-    return f"{tactic.variant}, {tile}, {tactic.stages} stages"
+    return f"{tactic.variant}, {tile}, {tactic.stages} stages" + ", red_store" * tactic.red_store
