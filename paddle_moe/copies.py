@@ -8,7 +8,7 @@ from paddle_moe import extension, places
 
 
 def stack(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
-    """Tensors of one shape and dtype, along a new first axis."""
+    """Tensors of one shape and dtype, and of a multiple of 16 bytes, along a new first axis."""
     if extension.capability(tensors[0]):
         return extension.kernels().stack(tensors)
     return join_rows([tensor.unsqueeze(0) for tensor in tensors])

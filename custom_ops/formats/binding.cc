@@ -35,14 +35,6 @@ Tensors QuantizeWeights(const Tensor& given, int encoding) {
   return outputs;
 }
 
-// int32 [1].
-Tensor HasNonFinite(const Tensor& given) {
-  const DeviceScope scope(given);
-  const Tensor values = Aligned(given), found = Allocate({1}, DataType::INT32, given.place());
-  LaunchFindNonFinite(Data(values), FloatTypeOf(values), values.numel(), Data<int>(found), scope.stream());
-  return found;
-}
-
 // `plain` holds the codes [matrices, rows, any], and any block scales and zero points.
 RepackParams DescribeRepack(const Tensors& plain, const Tensor& units, const FormatTraits& format, bool gated) {
   const auto& dims = plain[0].dims();
@@ -75,7 +67,6 @@ void UnpackWeights(const Tensor& units, const Tensors& plain, int encoding, bool
 
 const PythonExports exports([](pybind11::module_& module) {
   module.def("quantize_weights", &QuantizeWeights);
-  module.def("has_non_finite", &HasNonFinite);
   module.def("pack_weights", &PackWeights);
   module.def("unpack_weights", &UnpackWeights);
 });

@@ -26,34 +26,12 @@ __global__ void __launch_bounds__(kQuantizeThreads) QuantizeWeightsKernel(const 
   }
 }
 
-__global__ void __launch_bounds__(kQuantizeThreads)
-    FindNonFiniteKernel(const void* values, FloatType type, int64_t count, int* found) {
-  // A value is not finite if adding one to its exponent carries into its sign.
-  const uint32_t exponents = type == FloatType::kFp32 ? 0x7f800000 : type == FloatType::kBf16 ? 0x7f807f80 : 0x7c007c00;
-  const uint32_t ones = exponents & ~(exponents << 1), signs = exponents + ones;
-  const int64_t first = int64_t{blockIdx.x} * kQuantizeThreads + threadIdx.x, vectors = count * SizeOf(type) / 16;
-  WaitForPreviousKernel();
-  uint32_t carries = 0;
-#pragma unroll 4
-  for (int64_t i = first; i < vectors; i += gridDim.x * kQuantizeThreads) {
-    const uint4 vector = static_cast<const uint4*>(values)[i];
-    for (const uint32_t word : {vector.x, vector.y, vector.z, vector.w}) carries |= (word & exponents) + ones;
-  }
-  const int64_t last = vectors * 16 / SizeOf(type) + first;
-  if (carries & signs || (last < count && !isfinite(LoadValue(values, last, type)))) *found = 1;
-}
-
 }  // namespace
 
 FormatTraits TraitsOf(int encoding) {
   FormatTraits traits;
   DispatchFormat(Encoding(encoding), [&](auto format) { traits = decltype(format)::kTraits; });
   return traits;
-}
-
-void LaunchFindNonFinite(const void* values, FloatType type, int64_t count, int* found, cudaStream_t stream) {
-  CheckCuda(cudaMemsetAsync(found, 0, sizeof(int), stream));
-  Launch<FindNonFiniteKernel>({8u * CurrentDevice().num_sms, kQuantizeThreads}, stream, values, type, count, found);
 }
 
 void LaunchQuantizeWeights(const WeightQuantParams& params, cudaStream_t stream) {

@@ -18,7 +18,4 @@ struct WeightQuantParams {
 
 void LaunchQuantizeWeights(const WeightQuantParams& params, cudaStream_t stream);
 
-// Sets `found` to whether any of the values, which start on 16 bytes, is NaN or infinite.
-void LaunchFindNonFinite(const void* values, FloatType type, int64_t count, int* found, cudaStream_t stream);
-
 }  // namespace paddle_moe

@@ -48,24 +48,13 @@ __global__ void __launch_bounds__(kThreads)
     atomicMin(found, first_array + blockIdx.y);
 }
 
-template <typename Word>
 __global__ void __launch_bounds__(kThreads)
-    StackKernel(const __grid_constant__ Batch<const void*> batch, int64_t words, Word* __restrict__ stack) {
-  const Word* __restrict__ source = static_cast<const Word*>(batch.arrays[blockIdx.y]);
+    StackKernel(const __grid_constant__ Batch<const void*> batch, int64_t vectors, uint4* __restrict__ stack) {
+  const uint4* __restrict__ source = static_cast<const uint4*>(batch.arrays[blockIdx.y]);
   WaitForPreviousKernel();
 #pragma unroll 4
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < words; i += gridDim.x * kThreads)
-    stack[blockIdx.y * words + i] = __ldcs(source + i);
-}
-
-template <typename Word>
-void StackWords(const std::vector<const void*>& sources, int64_t bytes, void* stack, cudaStream_t stream) {
-  const int64_t words = bytes / sizeof(Word);
-  ForBatches(
-      sources, [&](const void*) { return bytes; },
-      [&](const auto& batch, int64_t first, const LaunchShape& shape) {
-        Launch<StackKernel<Word>>(shape, stream, batch, words, static_cast<Word*>(stack) + first * words);
-      });
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < vectors; i += gridDim.x * kThreads)
+    stack[blockIdx.y * vectors + i] = __ldcs(source + i);
 }
 
 }  // namespace
@@ -80,7 +69,12 @@ void LaunchFindNonFinite(const std::vector<FloatArray>& arrays, int* found, cuda
 }
 
 void LaunchStack(const std::vector<const void*>& sources, int64_t bytes, void* stack, cudaStream_t stream) {
-  (bytes % sizeof(uint4) == 0 ? StackWords<uint4> : StackWords<uint8_t>)(sources, bytes, stack, stream);
+  const int64_t vectors = bytes / sizeof(uint4);
+  ForBatches(
+      sources, [&](const void*) { return bytes; },
+      [&](const auto& batch, int64_t first, const LaunchShape& shape) {
+        Launch<StackKernel>(shape, stream, batch, vectors, static_cast<uint4*>(stack) + first * vectors);
+      });
 }
 
 }  // namespace paddle_moe

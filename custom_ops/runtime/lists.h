@@ -14,7 +14,7 @@ struct FloatArray {
 // Sets `found` to the index of the first array that holds NaN or infinity, or to -1.
 void LaunchFindNonFinite(const std::vector<FloatArray>& arrays, int* found, cudaStream_t stream);
 
-// Copies `bytes` from each of `sources`, which start on 16 bytes, to consecutive places.
+// Copies `bytes` from each of `sources` to consecutive places. Addresses and `bytes` are multiples of 16.
 void LaunchStack(const std::vector<const void*>& sources, int64_t bytes, void* stack, cudaStream_t stream);
 
 }  // namespace paddle_moe

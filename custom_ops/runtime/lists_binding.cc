@@ -23,6 +23,8 @@ Tensor FirstNonFinite(Tensors tensors) {
 Tensor Stack(Tensors tensors) {
   const Tensor first = tensors.at(0);
   const DeviceScope scope(first);
+  const int64_t bytes = first.numel() * phi::SizeOf(first.dtype());
+  if (bytes % 16) throw pybind11::value_error("stacked tensors must have a multiple of 16 bytes");
   std::vector<const void*> sources;
   for (Tensor& tensor : tensors) {
     if (tensor.dims() != first.dims() || tensor.dtype() != first.dtype())
@@ -32,7 +34,7 @@ Tensor Stack(Tensors tensors) {
   Shape shape = first.shape();
   shape.insert(shape.begin(), tensors.size());
   const Tensor stack = Allocate(common::make_ddim(shape), first.dtype(), first.place());
-  LaunchStack(sources, first.numel() * phi::SizeOf(first.dtype()), Data(stack), scope.stream());
+  LaunchStack(sources, bytes, Data(stack), scope.stream());
   return stack;
 }
 

@@ -21,6 +21,9 @@ CACHES |= {"kv_heads": 1, "group": 2, "splits": 0}
 ROTATED_INSIDE = {"head_dim": [64, 128], "fp8_cache": [False, True], "dtype": HALVES}
 EXPERTS = [64, 128, 256, 512, 1024]
 ONE_DEEP_EXPERT = {"experts": 1, "hidden": 1152, "intermediate": 128}
+FOUR_BITS = "nvfp4", "mxfp4", "int4"
+STRADDLING = {"groups": 8, "width": 320, "hidden": 1152, "packed_weight_scales": False}
+ONE_TOKEN = {"tokens": 1, "dtype": "bfloat16", "num_groups": 1, "shared": 0}
 # Calls that reach kernels which the seeds seldom do.
 RARE = [
     *each_of("per_token_quant", hidden=[77, 256], dtype=HALVES, ue8m0=[False, True]),
@@ -35,8 +38,35 @@ RARE = [
     *each_of("fp8_experts-auto", tokens=[1, 20, 300], groups=2, top_k=2, width=192, packed_weight_scales=False),
     *each_of("FusedMoE.route-auto", tokens=[300, 1100], experts=EXPERTS[:3], hidden=16),
     *each_of("FusedMoE.route-auto", tokens=9, experts=EXPERTS[3:], hidden=16),
-    *each_of("FusedMoE.experts-fp8-auto", tokens=2, hidden=768, intermediate=[256, 384], **ALL_OF_20),
-    *each_of("FusedMoE.experts-nvfp4-auto", tokens=2, hidden=512, intermediate=128, **ALL_OF_20),
+    *(
+        call
+        for name in ("fp8", "fp8_channel")
+        for call in each_of(f"FusedMoE.experts-{name}-auto", tokens=2, hidden=768, intermediate=[256, 384], **ALL_OF_20)
+    ),
+    *(
+        call
+        for name in FOUR_BITS
+        for call in each_of(f"FusedMoE.experts-{name}-auto", tokens=2, hidden=512, intermediate=128, **ALL_OF_20)
+    ),
+    # With one token, gate and up choose the experts themselves.
+    *(
+        call
+        for name in names("gpu", lambda entry: entry.name.startswith("FusedMoE-"))
+        for call in each_of(name, hidden=144, experts=4, top_k=4, intermediate=128, **ONE_TOKEN)
+    ),
+    *(
+        each_of(f"FusedMoE-{name}-auto", hidden=1152, experts=8, top_k=8, intermediate=768, **ONE_TOKEN)[0]
+        for name in ("fp8", "fp8_channel")
+    ),
+    *(
+        each_of(f"FusedMoE-{name}-auto", hidden=2048, experts=8, top_k=8, intermediate=1408, **ONE_TOKEN)[0]
+        for name in FOUR_BITS
+    ),
+    *each_of("FusedMoE.options-mxfp4-auto", tokens=9, experts=EXPERTS[1:], hidden=16, router_bias=True),
+    *each_of("fp8_experts-auto", tokens=2, top_k=8, **STRADDLING),
+    *each_of("fp8_experts-auto", tokens=40, top_k=1, **STRADDLING),
+    *each_of("FusedMoE.from_weights-fp8", router_type="bfloat16"),
+    *each_of("Linear-fp8-auto", tokens=[1, 2, 4, 8], hidden=[128, 2880], dtype="bfloat16"),
     *each_of("flash_attn_with_kvcache-auto", tokens=1, spare_keys=[0, 9000], **CACHES),
     *each_of("PagedAttention-auto", tokens=1, spare_keys=0, invariant=False, **ROTATED_INSIDE),
     *each_of("flash_attn_with_kvcache-portable", tokens=69, **CACHES | {"splits": 1}),
