@@ -55,12 +55,19 @@ def count_calls(work: roofline.Work) -> int:
     return min(max(int(1500 / harness.H100_BF16.floor_us(work)[0]), 4), 32)
 
 
-def _tables(lengths: Sequence[int], num_blocks: int, work: roofline.Work) -> list[paddle.Tensor]:
-    """One for each call. They go on through the shuffled blocks, so that no call finds its keys in L2."""
+def _tables(
+    lengths: Sequence[int], num_blocks: int, work: roofline.Work, scattered: bool = True
+) -> list[paddle.Tensor]:
+    """One for each call. They go on through the shuffled blocks, so that no call finds its keys in L2.
+
+    Unless they are `scattered` over the whole pool, a call's blocks are shuffled within a range of their own.
+    """
     calls = count_calls(work)
     counts = -(-torch.tensor(lengths, device="cuda") // BLOCK_SIZE)
     columns, order = torch.arange(int(counts.max()), device="cuda"), torch.randperm(num_blocks, device="cuda")
     places, total = (counts.cumsum(0) - counts)[:, None] + columns, int(counts.sum())
+    if not scattered:
+        order = (torch.arange(num_blocks, device="cuda") // total + order / num_blocks).argsort()
     return [
         indices(order[(places + i * total) % num_blocks].where(columns < counts[:, None], -1)) for i in range(calls)
     ]
@@ -95,14 +102,13 @@ def extend_work(heads: Heads, new: Sequence[int], cached: Sequence[int]) -> roof
     return roofline.Work(2 * width * (sum(new) * heads.q + keys * heads.kv), 2 * width * heads.q * _scores(new, cached))
 
 
-def extend(heads: Heads, new: Sequence[int], cached: Sequence[int], promises: bool = True, **options: Any) -> Workload:
-    """Unless it `promises`, the call does not say how many queries a sequence has at most."""
+def extend(heads: Heads, new: Sequence[int], cached: Sequence[int], scattered: bool = True, **options: Any) -> Workload:
     lengths = [count + old for count, old in zip(new, cached, strict=True)]
     k, v = _cache("k", heads.kv, heads.dim), _cache("v", heads.kv, heads.value_dim)
     work = extend_work(heads, new, cached)
-    v, tables = v[: len(k)], _tables(lengths, len(k), work)
+    v, tables = v[: len(k)], _tables(lengths, len(k), work, scattered)
     starts = [indices([0, *itertools.accumulate(counts)]) for counts in (new, lengths)]
-    queries, longest = [random_tensor(sum(new), heads.q, heads.dim) for _ in tables], max(new) if promises else 1 << 20
+    queries, longest = [random_tensor(sum(new), heads.q, heads.dim) for _ in tables], max(new)
     attend = functools.partial(ops.flash_attn_varlen_func, causal=True, **options)
 
     def check(out: paddle.Tensor) -> None:
@@ -176,7 +182,8 @@ def cases() -> Iterator[harness.Case]:
         return harness.Case(name, lambda: make(*args, **options).row())
 
     for name, (heads, count, new, cached) in EXTENDS.items():
-        yield case(name, extend, heads, [new] * count, [cached] * count)
+        # The peers have a cache of their own for each call.
+        yield case(name, extend, heads, [new] * count, [cached] * count, scattered=False)
     yield case("attention-mixes/32-32/128x64+0", extend, Heads(32, 32), [64] * 128, [0] * 128)
     yield case("attention-mixes/32-4/3+131072,512+0", extend, WIDE, [3, 512], [131072, 0])
     yield case("attention-mixes/heads-of-256/4x4096+0", extend, Heads(16, 4, 256, 256), [4096] * 4, [0] * 4)

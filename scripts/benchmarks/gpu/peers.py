@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu import deep_gemm, fused_moe, sampling
-from benchmarks.gpu.harness import Case, Row, as_torch, kept
+from benchmarks.gpu.harness import Case, Row, as_torch, kept, release_memory
 from benchmarks.peers import Stacks, Unsuited
 from paddle_moe import FusedMoE, MoEConfig, timing
 from paddle_moe.formats import Experts
@@ -111,6 +111,7 @@ def _preparer(module: str, config: MoEConfig, weight_format: str) -> Callable[[F
 
     @functools.cache
     def prepare(layer: FusedMoE) -> Any:
+        release_memory()  # The float weights from which the layers were made are several times as large.
         stacks = Experts.among({name: as_torch(tensor) for name, tensor in layer.state_dict().items()})
         return glue_of(module).prepare(Stacks(config, weight_format, *stacks))
 
