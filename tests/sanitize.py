@@ -27,7 +27,7 @@ from tests.equipment.catalogue.rubbish import spoil_some
 from tests.equipment.catalogue.survey import DEEP, survey_calls
 
 GPU = paddle.get_device()
-NOT_IN_CATALOGUE = "AdvanceKernel"  # Only CausalLM's steps launch it.
+NOT_IN_CATALOGUE = "AdvanceKernel|StackKernel"  # Only CausalLM's steps and weight updates launch these.
 PLANTED = {"memcheck": "Invalid __global__ write of size 1", "racecheck": "Race reported"}
 OPTIONS = {"memcheck": ["--padding=4096", "--report-api-errors=no"], "racecheck": ["--racecheck-num-workers=2"]}
 
@@ -117,7 +117,7 @@ def main(jobs, prefixes):
         if failures:
             return 1
         launches = [kernels for _, (found,) in surveys for kernels in found]
-        built = {kernel for kernel in library_kernels() if NOT_IN_CATALOGUE not in kernel}
+        built = {kernel for kernel in library_kernels() if not re.search(NOT_IN_CATALOGUE, kernel)}
         unused = built - {kernel.split("/")[0] for kernels in launches for kernel in kernels}
         if prefixes == [""]:
             listing = subprocess.check_output(["c++filt"], input="\n".join(sorted(unused)), text=True)

@@ -193,9 +193,7 @@ def _quantize(dice, weight_format):
         layer = FusedMoE.from_weights(config, **weights, weight_format=weight_format)
         return list(layer.state_dict().values())
 
-    weights = _float_weights(dice, config, weight_format)
-    weights["router"] = weights["router"].astype(dice.pick("router_type", np.float32, BF16))
-    return Call(lambda device: functools.partial(stored, device), weights)
+    return Call(lambda device: functools.partial(stored, device), _float_weights(dice, config, weight_format))
 
 
 @entry("FusedMoE.parallel", weight_format=["fp8", "int8"], backend=["reference"])

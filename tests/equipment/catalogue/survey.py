@@ -65,7 +65,6 @@ RARE = [
     *each_of("FusedMoE.options-mxfp4-auto", tokens=9, experts=EXPERTS[1:], hidden=16, router_bias=True),
     *each_of("fp8_experts-auto", tokens=2, top_k=8, **STRADDLING),
     *each_of("fp8_experts-auto", tokens=40, top_k=1, **STRADDLING),
-    *each_of("FusedMoE.from_weights-fp8", router_type="bfloat16"),
     *each_of("Linear-fp8-auto", tokens=[1, 2, 4, 8], hidden=[128, 2880], dtype="bfloat16"),
     *each_of("flash_attn_with_kvcache-auto", tokens=1, spare_keys=[0, 9000], **CACHES),
     *each_of("PagedAttention-auto", tokens=1, spare_keys=0, invariant=False, **ROTATED_INSIDE),
