@@ -31,7 +31,7 @@ def test_demo(device, capsys):
 @pytest.mark.cpu_kernels
 def test_the_demo_tells_a_kernel_s_fault_from_the_format_s_error(monkeypatch, capsys):
     forward = FusedMoE.forward
-    monkeypatch.setattr(FusedMoE, "forward", lambda layer, x: forward(layer, x) * next(factors))
+    monkeypatch.setattr(FusedMoE, "forward", lambda layer, x, **ids: forward(layer, x, **ids) * next(factors))
     factors = itertools.chain([1.0], itertools.repeat(1.25))  # The first call is the reference's.
     assert cli.main(["demo", "--tokens", "16"]) == 0
     of_kernels, of_format = map(float, re.findall(r"([\d.]+)% from", capsys.readouterr().out))
