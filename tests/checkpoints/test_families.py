@@ -18,9 +18,15 @@ from paddle_moe.checkpoints.family_rows import FAMILIES, LACKING, STACKED
 from paddle_moe.models.families import DECODER_FAMILIES
 from paddle_moe.parallel.shard import MODES
 from paddle_moe.reference import moe
-from tests.checkpoints.test_loading import FP8_CONFIG, assert_same_state
 from tests.equipment import ROOT
-from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, write_tensors
+from tests.equipment.checkpoint_cases import (
+    FP8_CONFIG,
+    assert_same_state,
+    edit_config,
+    make_model,
+    read_tensors,
+    write_tensors,
+)
 from tests.equipment.family_cases import (
     ALIASES,
     HIDDEN,

@@ -13,8 +13,18 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.formats import FORMATS
 from paddle_moe.parallel.shard import MODES
-from tests.checkpoints.test_loading import FP8_CONFIG, MLP, assert_same_state, edit_tensors, save_fp8
-from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, run_tool, write_tensors
+from tests.equipment.checkpoint_cases import (
+    FP8_CONFIG,
+    MLP,
+    assert_same_state,
+    edit_config,
+    edit_tensors,
+    make_model,
+    read_tensors,
+    run_tool,
+    save_fp8,
+    write_tensors,
+)
 from tests.equipment.model_cases import assert_same_weights, load, row_errors, their_logits
 from tests.equipment.moe_cases import array, relative_error, tokens
 from tests.equipment.op_checks import assert_same_bits

@@ -18,21 +18,23 @@ from paddle_moe.formats import FORMATS
 from paddle_moe.reference import moe
 from tests.equipment.checkpoint_cases import (
     FAMILIES,
+    FP8_CONFIG,
     GRANITE,
+    MLP,
     ROOT,
     WHOLE_BLOCKS,
+    assert_same_state,
     edit_config,
+    edit_tensors,
     make_model,
     moe_block,
     read_tensors,
     run_tool,
+    save_fp8,
     write_tensors,
 )
 from tests.equipment.moe_cases import array, relative_error, tensor, tokens
 from tests.equipment.op_checks import assert_same_bits
-
-MLP = "model.layers.1.mlp."
-FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture(scope="module")
@@ -51,18 +53,6 @@ def shards(folder, of_layer):
     weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     needed = {shard for name, shard in weight_map.items() if name.startswith(MLP)}
     return [folder / shard for shard in sorted(needed if of_layer else set(weight_map.values()) - needed)]
-
-
-def edit_tensors(folder, changes):
-    """None removes a tensor."""
-    tensors = read_tensors(folder) | {MLP + name: value for name, value in changes.items()}
-    write_tensors(folder, {name: value for name, value in tensors.items() if value is not None})
-
-
-def assert_same_state(layer, expected):
-    assert layer.config == expected.config and layer.state_dict().keys() == expected.state_dict().keys()
-    for name, value in expected.state_dict().items():
-        assert_same_bits(layer.state_dict()[name], value)
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -187,18 +177,6 @@ def test_a_senseless_global_scale_is_refused(quantized, tmp_path, value):
     edit_tensors(folder, {"experts.2.up_proj.weight_global_scale": torch.tensor([value])})
     with pytest.raises(ValueError, match=r"experts\.2\.up_proj\.weight_global_scale must be positive"):
         FusedMoE.from_pretrained(folder, 1)
-
-
-def save_fp8(folder, model_type, scales=torch.rand, **changes):
-    """As in the released checkpoints: a scale tensor beside each matrix."""
-    make_model(model_type, **changes).save_pretrained(folder)
-    tensors = read_tensors(folder)
-    for name in [name for name in tensors if "experts." in name]:
-        tensors[name] = (tensors[name] * 500).to(torch.float8_e4m3fn)
-        tensors[name + "_scale_inv"] = scales([-(-size // 128) for size in tensors[name].shape]) / 512
-    write_tensors(folder, tensors)
-    edit_config(folder, quantization_config=FP8_CONFIG)
-    return tensors
 
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16])

@@ -11,8 +11,7 @@ from paddle.nn.quant import weight_quantize
 
 from paddle_moe import FusedMoE, checkpoints
 from paddle_moe.parallel.shard import MODES
-from tests.checkpoints.test_loading import assert_same_state
-from tests.equipment.checkpoint_cases import edit_config, make_model, read_tensors, write_tensors
+from tests.equipment.checkpoint_cases import assert_same_state, edit_config, make_model, read_tensors, write_tensors
 from tests.equipment.model_cases import in_paddle_s_layout, load, new_folder, row_errors, their_logits
 from tests.equipment.moe_cases import array, tensor
 from tests.equipment.parallel_cases import assert_agrees, batch

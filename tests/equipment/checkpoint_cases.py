@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.equipment import ROOT
+from tests.equipment.op_checks import assert_same_bits
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SCRIPTS = Path(__file__).with_name("format_tools")
@@ -32,6 +33,8 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 3},
 }  # fmt: skip
 WHOLE_BLOCKS = {"moe_intermediate_size": 256}
+MLP = "model.layers.1.mlp."
+FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def make_model(model_type, **changes):
@@ -66,6 +69,30 @@ def write_tensors(folder, tensors):
     for path in folder.glob("*.safetensors*"):
         path.unlink()
     save_file(tensors, folder / "model.safetensors")
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    tensors = read_tensors(folder) | {MLP + name: value for name, value in changes.items()}
+    write_tensors(folder, {name: value for name, value in tensors.items() if value is not None})
+
+
+def save_fp8(folder, model_type, scales=torch.rand, **changes):
+    """As in the released checkpoints: a scale tensor beside each matrix."""
+    make_model(model_type, **changes).save_pretrained(folder)
+    tensors = read_tensors(folder)
+    for name in [name for name in tensors if "experts." in name]:
+        tensors[name] = (tensors[name] * 500).to(torch.float8_e4m3fn)
+        tensors[name + "_scale_inv"] = scales([-(-size // 128) for size in tensors[name].shape]) / 512
+    write_tensors(folder, tensors)
+    edit_config(folder, quantization_config=FP8_CONFIG)
+    return tensors
+
+
+def assert_same_state(layer, expected):
+    assert layer.config == expected.config and layer.state_dict().keys() == expected.state_dict().keys()
+    for name, value in expected.state_dict().items():
+        assert_same_bits(layer.state_dict()[name], value)
 
 
 def run_tool(environment, *arguments, **variables):
