@@ -28,6 +28,7 @@ def normal(
     local: LocalWeights, recv_x: Quantized | paddle.Tensor, ids: paddle.Tensor, weights: paddle.Tensor
 ) -> paddle.Tensor:
     loaded, anchor = _whole_experts(local)
+    _check_is_eager(recv_x)
     if isinstance(recv_x, paddle.Tensor):
         rows, _ = check_tensor("recv_x", recv_x, (paddle.bfloat16,), ["rows", local.shard.config.hidden_size], anchor)
     else:
@@ -51,6 +52,11 @@ def low_latency(local: LocalWeights, recv_x: Quantized, counts: paddle.Tensor, e
     return calls.masked_experts((*recv_x, counts), loaded, min(expected_rows, capacity))
 
 
+def _check_is_eager(rows: object) -> None:
+    if isinstance(rows, paddle.pir.Value):
+        raise ValueError("DeepEP's layouts cannot be traced into a static graph: use to_static(full_graph=False).")
+
+
 def _whole_experts(local: LocalWeights) -> tuple[LoadedExperts, paddle.Tensor]:
     """The rank's weights, which must be whole experts, and a tensor on their device."""
     config, group = local.shard.config, local.shard.group
@@ -70,8 +76,7 @@ def _check_quantized(
     if not isinstance(local.weight_format, Fp8):
         raise ValueError(f"weight_format {local.weight_format.name!r} takes no FP8 rows: dispatch bf16 in normal mode")
     hidden = local.shard.config.hidden_size
-    if isinstance(codes, paddle.pir.Value):
-        raise ValueError("DeepEP's layouts cannot be traced into a static graph: use to_static(full_graph=False).")
+    _check_is_eager(codes)
     check_int("hidden_size", hidden, BLOCK, multiple_of=BLOCK)
     *axes, _ = check_tensor("recv_x's codes", codes, (FP8,), [*leading, hidden], anchor)
     check_tensor("recv_x's scales", scales, SCALE_TYPES, beside=codes)

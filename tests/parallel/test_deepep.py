@@ -149,7 +149,14 @@ def test_refusals():
     pair = on("cpu", codes).view("float8_e4m3fn"), on("cpu", scales)
     routing, layer = (on("cpu", ids), on("cpu", weights)), shard(0, "cpu")
     masked, counts = [part.reshape([LOCAL, 48, -1]) for part in pair], paddle.zeros([LOCAL], "int32")
+
+    @paddle.jit.to_static(full_graph=True)
+    def traced(rows):
+        return layer.deepep_normal(rows, *routing)
+
     for call, error, message in [
+        (lambda: traced(pair), ValueError, "static graph"),
+        (lambda: traced(x), ValueError, "static graph"),
         (lambda: layer.deepep_normal(pair[:1], *routing), TypeError, "must be a pair"),
         (lambda: layer.deepep_normal((x, pair[1]), *routing), TypeError, "codes must be float8_e4m3fn"),
         (
