@@ -50,6 +50,16 @@ def test_state_dicts(device, kind):
     assert_holds(layer, kind, device)
 
 
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("name", ["up_gate_proj_weight", "down_proj_weight"])
+def test_a_nan_among_a_state_dict_s_fp8_codes_shows_in_the_results(device, name, count):
+    layer, state = make_layer(ERNIE, device), make_layer(ERNIE).state_dict()
+    codes = state[name].numpy()
+    codes[:, 3, 5] = 0x7F
+    layer.set_state_dict(state | {name: codes})
+    assert np.isnan(array(layer(tokens(ERNIE, count).to(device)))).any(1).all()
+
+
 def test_an_engine_s_scales():
     state = make_layer(ERNIE).state_dict()
     routed, shared = (
