@@ -57,6 +57,8 @@ def choose_backend(
         if requested == "cpu":
             raise RuntimeError(cpu.NOT_BUILT)
         return Choice(Backend.REFERENCE, cpu.NOT_BUILT)
+    if device.is_cpu and "cpu" in built:
+        return Choice(Backend.REFERENCE, "Paddle's own ops, but PagedAttention has a CPU kernel for bf16")
     if not device.capability:
         return Choice(Backend.REFERENCE, f"Paddle's own ops run on {device}")
     extension.check_served(device.capability, built)
