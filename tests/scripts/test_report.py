@@ -60,7 +60,7 @@ def test_only_a_peer_with_our_rows_mark_counts_as_timed_in_the_same_run(update):
         {"name": "peer/fa3/attention/b", "us": 12},
     ]
     readme, _, tables = update(rows)
-    assert "| FlashAttention-3 | 2 | 1.20x | 1.20x | 1.50x in 1 of 2 |" in readme
+    assert "| FlashAttention-3 | 2 | 1.20x | 1.20x | 1.50x (1 case) |" in readme
     assert "| a | 10.0 | FlashAttention-3 | 12.0 | 1.20x | cuDNN: 15.0 us, 1.50x |" in tables
     assert "| b | 10.0 | FlashAttention-3 | 12.0 | 1.20x |  |" in tables
 

@@ -57,7 +57,7 @@ def models(results: Results) -> str:
 
 def _same_run_cell(results: Results, names: list[str]) -> list[str]:
     gains = [results.same_run_speed_up(name) for name in names if name in results.same_run]
-    text = f"{geometric_mean(gains):.2f}x in {len(gains)} of {len(names)}" if gains else ""
+    text = f"{geometric_mean(gains):.2f}x ({len(gains)} case{'s' * (len(gains) > 1)})" if gains else ""
     return [text] if results.same_run else []
 
 
