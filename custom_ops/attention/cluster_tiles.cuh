@@ -11,20 +11,49 @@ namespace paddle_moe::attention {
 
 constexpr int kMostTileBlocks = 16;
 
-// The block's piece of tile `index` of a sequence. It has no rows if the tile needs fewer blocks.
-__device__ __forceinline__ RowTile ClusterPiece(const Params& params, const Schedule& schedule,
-                                                const SequencePlan& plan, int index) {
+// These two narrow a tile to the keys of block `rank`, and return the number of that block's first part.
+__device__ __forceinline__ int TakeEqualSteps(const Schedule& schedule, int rank, RowTile& tile) {
   constexpr int kLeastSavedSteps = 2;  // or the merge would take longer
-  RowTile tile = TileOf(params, schedule, plan, index);
   const unsigned steps = ((tile.last_key - tile.first_key) >> (__ffs(schedule.step_keys) - 1)) + 1;
   unsigned piece_steps = CeilDiv(steps, schedule.cluster_size);
   if (steps - piece_steps < kLeastSavedSteps) piece_steps = steps;
-  const int rank = cute::block_rank_in_cluster(), piece_keys = piece_steps * schedule.step_keys;
-  tile.cluster_pieces = CeilDiv(steps, piece_steps);
-  if (rank >= tile.cluster_pieces) return {};
+  const int piece_keys = piece_steps * schedule.step_keys;
+  tile.cluster_parts = CeilDiv(steps, piece_steps);
+  if (rank >= tile.cluster_parts) return 0;
   tile.first_key += rank * piece_keys;
   tile.last_key = min(tile.last_key, tile.first_key + piece_keys - 1);
-  if (tile.cluster_pieces > 1) tile.partial_row = blockIdx.x * schedule.tile_rows;
+  return rank;
+}
+
+// Each chunk is a part. Where one is longer than a block's share, some block gets no keys.
+__device__ __forceinline__ int TakeWholeChunks(const Schedule& schedule, int rank, RowTile& tile) {
+  const int first = ChunkOf(tile.first_key), chunks = ChunkOf(tile.last_key) + 1 - first;
+  const int blocks = min(chunks, schedule.cluster_size), share = unsigned(tile.last_key - tile.first_key) / blocks;
+  tile.cluster_parts = chunks;
+  if (rank >= blocks) return 0;
+  const auto chunks_before = [&](int block) {
+    const int nearest = ChunkOf(tile.first_key + block * share + (1 << (kLeastChunkLog2 - 1))) - first;
+    return block == 0 ? 0 : block == blocks ? chunks : Clamp(nearest, block, chunks - blocks + block);
+  };
+  const int begin = chunks_before(rank), end = chunks_before(rank + 1);
+  tile.first_key = max(tile.first_key, ChunkStart(first + begin));
+  tile.last_key = min(tile.last_key, ChunkStart(first + end) - 1);
+  return begin;
+}
+
+__device__ __forceinline__ int FirstPartialRow(const Schedule& schedule, int part) {
+  return (cute::cluster_id_in_grid().x * schedule.cluster_parts + part) * schedule.tile_rows;
+}
+
+// The block's piece of tile `index` of a sequence. It has no rows if the tile needs fewer blocks.
+__device__ __forceinline__ RowTile ClusterPiece(const Params& params, const Schedule& schedule,
+                                                const SequencePlan& plan, int index) {
+  RowTile tile = TileOf(params, schedule, plan, index);
+  const int rank = cute::block_rank_in_cluster();
+  const int part =
+      params.batch_invariant ? TakeWholeChunks(schedule, rank, tile) : TakeEqualSteps(schedule, rank, tile);
+  if (rank >= tile.cluster_parts) return {};
+  if (tile.cluster_parts > 1) tile.partial_row = FirstPartialRow(schedule, part);
   return tile;
 }
 
@@ -66,17 +95,17 @@ __device__ __forceinline__ const RowTile* AwaitOwnPiece(const Params& params, co
 template <typename T>
 __device__ __forceinline__ void MergeInCluster(const Params& params, const Schedule& schedule, const RowTile& piece,
                                                int warp, int num_warps) {
-  const int count = Uniform<int>(piece.cluster_pieces);
-  if (count <= 1) return;
-  const int rank = cute::block_rank_in_cluster(), first_row = (blockIdx.x - rank) * schedule.tile_rows;
+  const int parts = Uniform<int>(piece.cluster_parts), blocks = min(parts, schedule.cluster_size);
+  if (parts <= 1) return;
+  const int rank = cute::block_rank_in_cluster(), first_row = FirstPartialRow(schedule, 0), warps = blocks * num_warps;
   const int row_tasks = RowTasks(params), num_tasks = piece.live_rows * row_tasks;
-  const int tasks_log2 = WarpTasksLog2(num_tasks, count, count * num_warps);
+  const int tasks_log2 = WarpTasksLog2(params, num_tasks, parts, warps);
   cute::cluster_sync();
 #pragma unroll 1
-  for (int first = (warp * count + rank) << tasks_log2; first < num_tasks; first += count * num_warps << tasks_log2) {
+  for (int first = (warp * blocks + rank) << tasks_log2; first < num_tasks; first += warps << tasks_log2) {
     const int task = first + (LaneIndex() & ((1 << tasks_log2) - 1)), row = task >> (__ffs(row_tasks) - 1);
     MergePart<T>(params, schedule, piece, row, task & (row_tasks - 1),
-                 {first_row + row, schedule.tile_rows, task < num_tasks ? count : 0}, tasks_log2);
+                 {first_row + row, schedule.tile_rows, task < num_tasks ? parts : 0}, tasks_log2);
   }
 }
 

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                      params.query_offsets[params.num_sequences] < params.num_tokens;
   const int row_tasks = RowTasks(params);
   const int num_tasks = merged_rows * row_tasks, num_warps = gridDim.x * kThreads / 32;
-  const int tasks_log2 = params.batch_invariant ? 5 : WarpTasksLog2(num_tasks, summary.most_pieces, num_warps);
+  const int tasks_log2 = WarpTasksLog2(params, num_tasks, summary.most_pieces, num_warps);
 
   // Neighbouring tasks go to different blocks, so that a few still use all SMs.
   const int warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;

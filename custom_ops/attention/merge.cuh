@@ -52,9 +52,10 @@ __device__ __forceinline__ void StorePart(const Params& params, const Schedule& 
 
 __device__ __forceinline__ int RowTasks(const Params& params) { return params.value_dim / (4 * kOwnQuads); }
 
-// The tasks that a warp takes at a time.
-__device__ __forceinline__ int WarpTasksLog2(int num_tasks, int most_pieces, int num_warps) {
+// The tasks that a warp takes at a time. Lanes that share one do not fold its pieces from left to right.
+__device__ __forceinline__ int WarpTasksLog2(const Params& params, int num_tasks, int most_pieces, int num_warps) {
   int tasks_log2 = 5;
+  if (params.batch_invariant) return tasks_log2;
   for (int sharers = 1; tasks_log2 > 1 && kPiecesInFlight * sharers < most_pieces; sharers *= 2, --tasks_log2) {
     if (sharers * num_tasks > 16 * num_warps) break;
   }

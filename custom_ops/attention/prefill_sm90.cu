@@ -36,6 +36,7 @@ struct Shared {
   char stages[Sizes::kStages][Sizes::kStageBytes];
   char results[Sizes::kValuePanels][kRowPanelBytes];  // until then Q, if the registers do not hold it
   RingState<Sizes> ring;
+  RowTile own_piece;
 };
 
 struct WidenedMaps {
@@ -384,7 +385,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = WarpIndex();
   if (warp == 1) PrefetchTensorMaps(maps);
   shared.ring.Init(kFixerWarps * 32, kConsumerWarps * 32);
-  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.ring.SpareTile());
+  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.own_piece);
 
   if (warp <= kFixerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();

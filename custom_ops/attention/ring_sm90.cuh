@@ -48,9 +48,6 @@ struct RingState {
 
   __device__ TileSlot& SlotOf(unsigned tile) { return slots[tile % Geometry::kTileSlots]; }
 
-  // A block that has only one piece keeps it in a slot that it will not need meanwhile.
-  __device__ RowTile& SpareTile() { return slots[Geometry::kTileSlots - 1].tile; }
-
   // The whole block calls it.
   __device__ __forceinline__ void Init(int readying_threads, int consuming_threads) {
     if (threadIdx.x < kStages) {

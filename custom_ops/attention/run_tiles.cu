@@ -45,6 +45,18 @@ struct TileCosts {
   }
 };
 
+// The steps that one block must take together.
+int LeastPieceSteps(const Params& params, const Tiling& tiling, int steps) {
+  return params.batch_invariant ? std::min(ChunkStart(1) / tiling.step_keys, steps) : 1;
+}
+
+// That a tile of so many keys can touch. A window may start inside one.
+int MostChunks(const Params& params, int64_t keys) {
+  int chunks = 1;
+  while (ChunkStart(chunks) < std::min<int64_t>(keys, params.cache.capacity())) ++chunks;
+  return chunks + (keys < params.cache.capacity());
+}
+
 // The host knows only bounds on the lengths. It guesses that one sequence has `steps`, and the others half as many.
 float PlannedTime(const Params& params, const Tiling& tiling, int steps) {
   constexpr float kLaunchSteps = 7;
@@ -52,14 +64,14 @@ float PlannedTime(const Params& params, const Tiling& tiling, int steps) {
   const int64_t long_tiles = MostTiles(params, schedule, 1, params.num_sequences == 1 ? params.num_tokens : 1);
   const float work = 0.5f * (long_tiles + MostTiles(params, schedule)) * steps;
   const TileCosts costs(params, tiling, tiling.tile_rows);
-  return kLaunchSteps + costs.partial_sums + std::max(work / tiling.resident_blocks, 1.0f) * costs.step;
+  const float block_steps = std::max<float>(work / tiling.resident_blocks, LeastPieceSteps(params, tiling, steps));
+  return kLaunchSteps + costs.partial_sums + block_steps * costs.step;
 }
 
 // Its `cluster_size` is 0 if a plan is likely to be faster. Lower tiles leave each block fewer sums to merge.
 Schedule WithClusters(const Params& params, const Tiling& tiling) {
   constexpr float kMergeSteps = 1.5f, kPartialShare = 0.8f;
-  if (!tiling.takes_clusters || params.batch_invariant || params.num_sequences < 1 || params.num_sequences > 32)
-    return {};
+  if (!tiling.takes_clusters || params.num_sequences < 1 || params.num_sequences > 32) return {};
   const int64_t window = int64_t{params.window_left} + params.window_right + tiling.tile_rows + tiling.key_alignment;
   const int steps = CeilDiv(std::min<int64_t>(params.cache.capacity(), window), tiling.step_keys);
   float least = PlannedTime(params, tiling, steps);
@@ -71,11 +83,14 @@ Schedule WithClusters(const Params& params, const Tiling& tiling) {
     if (largest == 0) break;
     const TileCosts costs(params, tiling, lower.tile_rows);
     for (const int size : {1, largest}) {
-      const int piece_steps = CeilDiv(steps, size);
-      const float time = piece_steps * costs.step + (size > 1 ? kMergeSteps + kPartialShare * costs.partial_sums : 0);
+      const int piece_steps = std::max(CeilDiv(steps, size), LeastPieceSteps(params, tiling, steps));
+      const int blocks = CeilDiv(steps, piece_steps),
+                parts = params.batch_invariant ? MostChunks(params, window) : blocks;
+      const float merge = kMergeSteps + kPartialShare * costs.partial_sums * CeilDiv(parts, blocks);
+      const float time = piece_steps * costs.step + (parts > 1 ? merge : 0);
       if (time >= least) continue;
-      schedule.cluster_size = CeilDiv(steps, piece_steps), schedule.num_blocks = tiles * schedule.cluster_size;
-      schedule.most_partial_rows = size > 1 ? schedule.num_blocks * lower.tile_rows : 0;
+      schedule.cluster_size = blocks, schedule.cluster_parts = parts, schedule.num_blocks = tiles * blocks;
+      schedule.most_partial_rows = parts > 1 ? tiles * parts * lower.tile_rows : 0;
       least = time, best = schedule;
     }
   }
@@ -84,8 +99,7 @@ Schedule WithClusters(const Params& params, const Tiling& tiling) {
 
 bool HasLengths(const Params& params) { return params.query_offsets || params.key_counts || params.key_offsets; }
 
-Schedule WithPlan(const Params& params, Tiling tiling) {
-  if (params.batch_invariant) tiling.key_alignment = tiling.step_keys;
+Schedule WithPlan(const Params& params, const Tiling& tiling) {
   Schedule schedule = WithShapes(params, tiling);
   const int64_t most_tiles = MostTiles(params, schedule);
   // Eight rounds of tiles that are known to be alike end evenly enough.
@@ -102,11 +116,13 @@ Schedule WithPlan(const Params& params, Tiling tiling) {
 
 }  // namespace
 
-void RunTiles(const Params& params, const Tiling& tiling, Scratch& scratch, cudaStream_t stream,
+void RunTiles(const Params& params, Tiling tiling, Scratch& scratch, cudaStream_t stream,
               const std::function<void(const Schedule&)>& launch) {
+  if (params.batch_invariant) tiling.key_alignment = tiling.step_keys;
   Schedule schedule = WithClusters(params, tiling);
   if (schedule.cluster_size == 0) schedule = WithPlan(params, tiling);
-  const int64_t rows = schedule.most_partial_rows + params.batch_invariant * schedule.num_blocks * tiling.tile_rows;
+  const bool carries = params.batch_invariant && schedule.cluster_size == 0;
+  const int64_t rows = schedule.most_partial_rows + carries * schedule.num_blocks * tiling.tile_rows;
   schedule.summary = scratch.Take<PlanSummary>(1);
   schedule.plans = scratch.Take<SequencePlan>(params.num_sequences);
   schedule.partial_sums = scratch.Take<float4>(rows * params.value_dim / 4);

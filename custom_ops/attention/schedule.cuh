@@ -67,6 +67,7 @@ struct Schedule : Tiling {
   TileShape shapes[2];
   int num_blocks;
   int cluster_size;       // of the cluster that each tile has, or 0 if there is a plan
+  int cluster_parts;      // the partial sums that a row of such a tile has room for
   int most_partial_rows;  // After these, each block has a tile's rows for the sums that it carries from chunk to chunk.
   PlanSummary* summary;
   SequencePlan* plans;
@@ -76,7 +77,7 @@ struct Schedule : Tiling {
 
 // Launches any plan, then `launch` with `num_blocks` blocks, then any merge. The tiled kernel must wait for the
 // previous kernel before it releases the next.
-void RunTiles(const Params& params, const Tiling& tiling, Scratch& scratch, cudaStream_t stream,
+void RunTiles(const Params& params, Tiling tiling, Scratch& scratch, cudaStream_t stream,
               const std::function<void(const Schedule&)>& launch);
 
 void LaunchPlan(const Params& params, const Schedule& schedule, cudaStream_t stream);
@@ -94,8 +95,8 @@ __device__ __forceinline__ int ChunkOf(int key) {
   return 4 * doublings + (key >> (doublings + kLeastChunkLog2));
 }
 
-__device__ __forceinline__ int ChunkStart(int chunk) {
-  const int doublings = max(chunk / 4 - 1, 0);
+__host__ __device__ constexpr int ChunkStart(int chunk) {
+  const int doublings = chunk < 4 ? 0 : chunk / 4 - 1;
   return (chunk - 4 * doublings) << (doublings + kLeastChunkLog2);
 }
 
@@ -129,7 +130,7 @@ struct RowTile {
   bool owns_keys;  // No other tile reads them.
   // L2 holds little of its keys. A short tile that ran ahead of the others would make them read memory again.
   bool keeps_pace;
-  uint8_t cluster_pieces;  // that the blocks of its cluster have, if it has one
+  uint8_t cluster_parts;  // the partial sums of each row, if the tile has a cluster
 
   __device__ int QueryOf(int row) const { return first_query + heads.Quotient(row); }
   __device__ int HeadOf(int row) const { return first_head + heads.Remainder(row); }
@@ -233,7 +234,8 @@ __device__ __forceinline__ void ForEachTile(const Params& params, const Schedule
       tile = PieceOf(params, schedule, plan, team_size, ticket);
       if (team_size) ticket = plan.end_ticket;
     }
-    const int partial_row = tile.partial_row, last_key = tile.last_key;
+    int partial_row = tile.partial_row;
+    const int last_key = tile.last_key;
 
     // Drawing early hides the trip to L2, but claims work that another block might start sooner.
     const bool draws_early = last_key - tile.first_key < 2 * schedule.step_keys;
@@ -241,9 +243,10 @@ __device__ __forceinline__ void ForEachTile(const Params& params, const Schedule
     while (tile.first_key <= last_key) {
       const int own_row = schedule.most_partial_rows + blockIdx.x * schedule.tile_rows;
       tile.last_key = params.batch_invariant ? min(ChunkStart(ChunkOf(tile.first_key) + 1) - 1, last_key) : last_key;
-      tile.partial_row = tile.last_key < last_key ? own_row : partial_row;
+      tile.partial_row = tile.last_key < last_key && !own ? own_row : partial_row;
       attend(tile);
-      tile.first_key = tile.last_key + 1, tile.carried_row = own_row;
+      tile.first_key = tile.last_key + 1;
+      own ? partial_row += schedule.tile_rows : tile.carried_row = own_row;  // A cluster merges every chunk.
     }
     if (is_drawing && !team_size && !draws_early) ticket = atomicAdd(&schedule.summary->drawn_tickets, 1);
     ticket = share(ticket);

@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = WarpIndex();
   if (warp == 1) PrefetchTensorMaps(maps);
   shared.ring.Init(kWarpgroupThreads, 2 * kWarpgroupThreads);
-  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.ring.SpareTile());
+  const RowTile* const own = AwaitOwnPiece<T>(params, schedule, shared.ring.SlotOf(1).tile);
   if (own && own->live_rows == 0) return;
 
   if (warp < 4) {
@@ -239,7 +239,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void LaunchHopperLatent(const Params& params, Scratch& scratch, cudaStream_t stream) {
-  RunTiles(params, TilingOf<Geometry>(params, 5), scratch, stream, [&](const Schedule& schedule) {
+  Tiling tiling = TilingOf<Geometry>(params, 5);
+  // There is room for a block's own piece only in the second slot, which a second chunk would take.
+  tiling.takes_clusters = !params.batch_invariant;
+  RunTiles(params, tiling, scratch, stream, [&](const Schedule& schedule) {
     const LaunchShape shape = ShapeOf(schedule, kThreads, sizeof(Shared));
     const TensorMaps maps = MakeTensorMaps(params, schedule);
     params.type == FloatType::kBf16 ? Launch<HopperLatentKernel<Bf16>>(shape, stream, params, schedule, maps)

@@ -90,6 +90,20 @@ def test_batch_invariant_bits_follow_neither_batch_nor_chunks(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("window", [CAUSAL, (600, 0)])
+@pytest.mark.parametrize("longest", [512, 1030, 1600, 4200, 9000])
+def test_batch_invariant_bits_of_a_few_sequences_are_those_of_many(rng, gpu, longest, window):
+    """On Hopper, each tile of a small call has a cluster, whose blocks take several chunks, one or none."""
+    batch = PagedBatch(rng, [(1, longest), (1, longest // 2 + 1), (1, 3)], (32, 4), 128, BF16, False, gpu)
+    options = {"window_size": window, "batch_invariant": True}
+    many = [array(each) for each in batch.attend([(at % 3, 0, 1) for at in range(33)], **options)]
+    for count in 1, 2, 8, 16, 32:
+        out, lse = batch.attend([(at % 3, 0, 1) for at in range(count)], **options)
+        np.testing.assert_array_equal(array(out), many[0][:count])
+        np.testing.assert_array_equal(array(lse), many[1][:, :count])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "window"), [(BF16, 128, CAUSAL), (FP16, 64, (300, 0)), (BF16, 256, (-1, -1))]
 )
