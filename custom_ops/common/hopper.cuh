@@ -72,6 +72,16 @@ __device__ __forceinline__ void CopyBulk(void* shared, const void* global, int b
       : "memory");
 }
 
+// Likewise, to the same place and the same barrier in both blocks of a cluster.
+__device__ __forceinline__ void CopyBulkToPair(void* shared, const void* global, int bytes, Barrier& barrier,
+                                               uint64_t hint) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4, %5;" ::"r"(SharedAddress(shared)),
+      "l"(global), "r"(bytes), "r"(SharedAddress(&barrier)), "h"(uint16_t{0b11}), "l"(hint)
+      : "memory");
+}
+
 // Arrives once this thread's earlier cp.async copies have.
 __device__ __forceinline__ void ArriveAfterCopies(Barrier& barrier) {
   cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));

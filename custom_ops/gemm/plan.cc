@@ -69,11 +69,13 @@ Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows) { return WithTileRows(mean_rows < 
 
 // A tile costs what its rows do, so a high limit is free, unless it leaves SMs without work.
 PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows, bool few_tiles) {
-  const bool low = mean_rows <= (few_tiles ? kMostLowTileRows : 8);
-  const int tile_rows = low ? 64 : few_tiles && mean_rows <= 72 ? 104 : kPackedMaxTileRows;
+  const bool low = mean_rows <= (few_tiles ? kMostLowTileRows : 8), high = mean_rows > kPackedMaxTileRows / 2;
+  const int tile_rows = low ? 64 : few_tiles && !high ? 104 : kPackedMaxTileRows;
   const int fitting = (227 * 1024 - kPackedControlBytes) / PackedStageBytes(SlabBytes(format), tile_rows);
-  // A claim takes about as long as 48 KB of weights do.
-  return {tile_rows, std::min(fitting, low ? 6 : 8), CeilDiv(48 * 1024, SlabBytes(format))};
+  // Sharing loads pays only for the widest formats, whose weights L2 can barely supply as fast as they are multiplied.
+  const bool paired = format.unit_bytes > 1024 && high;
+  // A claim takes about as long as 48 KB of weights do, and twice as long if it is passed on.
+  return {tile_rows, std::min(fitting, low ? 6 : 8), CeilDiv((48 << paired) * 1024, SlabBytes(format)), paired};
 }
 
 StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, int depth_blocks, int most_warps,
@@ -86,7 +88,9 @@ StreamConfig PlanStream(const FormatTraits& format, Backend backend, int tiles, 
     const int rounds = CeilDiv(tasks, most_warps), warps = std::max(CeilDiv(tasks, rounds), kLeastStreamWarps);
     // More than 120 KB in flight only add latency.
     const bool in_threes = split_blocks % 3 == 0 && backend == Backend::kSm90 && warps <= 20;
-    const int batch = format.packed() ? StreamUnits(format, warps <= 16) : in_threes ? 3 : 2;
+    // Other GPUs have no room for long rings of large units.
+    const bool few_warps = warps <= kFewStreamWarps && (backend == Backend::kSm90 || format.unit_bytes < 1024);
+    const int batch = format.packed() ? StreamUnits(format, few_warps) : in_threes ? 3 : 2;
     // A batch of FP8 that is not full takes as long as one that is.
     const int cost = rounds * ((format.packed() ? split_blocks : RoundUp(split_blocks, batch)) + kTaskOverhead);
     if (cost < least_cost) least_cost = cost, best = {warps, batch, split_blocks, num_sms};

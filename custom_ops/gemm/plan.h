@@ -12,7 +12,7 @@ constexpr int kTileColumns = 256;
 constexpr int kSmallTileRows = 64, kNarrowestTile = 32, kWidestTile = kScaleBlock, kMaxDepthSlices = 4;
 constexpr int kPackedMaxTileRows = 144, kPackedMaxStages = 16, kPackedControlBytes = 5 * 1024;
 constexpr int kPackedDenseRows = 128;
-constexpr int kStreamRows = 16, kStreamMaxInputs = 8, kLeastStreamWarps = 4;
+constexpr int kStreamRows = 16, kStreamMaxInputs = 8, kLeastStreamWarps = 4, kFewStreamWarps = 16;
 constexpr int kPortableTileRows = 64;
 constexpr int kSortedGemvRows = 8, kSortedGemmRows = 128, kSortedGemmDepth = 2 * kStepDepth;
 
@@ -32,6 +32,9 @@ struct PackedGemmConfig {
   int tile_rows;  // 64, 104 or kPackedMaxTileRows
   int stages;
   int claim_lead;  // steps before a tile's end at which the next is claimed
+  bool paired;     // Two blocks with different rows share each load of weights.
+
+  __host__ __device__ int listed_rows() const { return tile_rows << paired; }
 };
 
 // A stage holds a slab of weights, and then the rows in bf16, whose swizzle starts on 1024 bytes.
@@ -53,7 +56,8 @@ struct StreamConfig {
 
 // Packed units in a warp's ring. About 64 KB in flight fill an SM's share of the bandwidth, and more only adds latency.
 constexpr int StreamUnits(const FormatTraits& format, bool few_warps) {
-  return format.unit_bytes > 1024 ? 2 : format.unit_bytes < 1024 && few_warps ? 8 : 4;
+  const int units = format.unit_bytes > 1024 ? 2 : 4;
+  return few_warps && units * format.unit_bytes < 4096 ? 2 * units : units;
 }
 
 // Cuts each of a block's `tiles` along its depth so that the warps get equal shares in few rounds.

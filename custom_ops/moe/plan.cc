@@ -20,8 +20,10 @@ bool PlanStreams(const ExpertsShape& shape, int num_sms, ExpertsPlan& plan) {
   const bool brief = shape.format.packed() && shape.num_tokens == 1 &&
                      values / (2 * kTileRowPairs * kStepDepth) * shape.format.unit_bytes <= 32 << 20;
   const int warps = shape.portable() || brief ? 12 : shape.format.packed() ? 28 : 24;
+  // With many warps, bf12's rings are too short to keep memory busy while they are decoded.
+  const int gate_up_warps = shape.format.encoding == Encoding::kBf12 ? std::min(warps, kFewStreamWarps) : warps;
   plan.stream_gate_up = PlanStream(shape.format, shape.backend, CeilDiv(pairs * shape.intermediate / 8, num_sms),
-                                   CeilDiv(shape.hidden, kScaleBlock), warps, num_sms);
+                                   CeilDiv(shape.hidden, kScaleBlock), gate_up_warps, num_sms);
   plan.stream_down =
       PlanStream(shape.format, shape.backend, pairs * down_tiles, shape.slice_width() / kScaleBlock, warps, num_sms);
   return StreamSharedBytes(shape, plan) <= (shape.portable() ? 96 : 220) * 1024;
@@ -57,7 +59,7 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   } else if (packed) {
     const int panels = shape.num_experts * (shape.slice_width() / kPanelRowPairs);
     plan.packed = PlanPackedTiles(shape.format, mean_rows, panels <= 2 * num_sms);
-    plan.tile_rows = plan.packed.tile_rows;
+    plan.tile_rows = plan.packed.listed_rows();
   } else {
     plan.tiled = PlanFp8Tiles(mean_rows);
     plan.tile_rows = plan.tiled.tile_rows;

@@ -41,14 +41,15 @@ def place(request, backend):
 
 
 def test_the_counts_reach_every_plan(kernels):
-    def plans(portable):
+    def plans(name, portable):
         found = (
-            kernels.moe_plan(count, 2, 6, 400, 144, 272, FORMATS["nvfp4"].encoding, portable, 132) for count in COUNTS
+            kernels.moe_plan(count, 2, 6, 400, 144, 272, FORMATS[name].encoding, portable, 132) for count in COUNTS
         )
         return {(plan["loop"], plan["tile_rows"]) for plan in found}
 
-    assert plans(False) == {("stream", 8), *(("packed_gemm", rows) for rows in (64, 104, 144))}
-    assert plans(True) == {("stream", 8), ("portable", 64)}
+    assert plans("nvfp4", False) == {("stream", 8), *(("packed_gemm", rows) for rows in (64, 104, 144))}
+    assert plans("bf16", False) == {("stream", 8), *(("packed_gemm", rows) for rows in (64, 104, 288))}
+    assert plans("nvfp4", True) == {("stream", 8), ("portable", 64)}
 
 
 @on_kernels
@@ -60,6 +61,21 @@ def test_forward_matches_the_reference(gpu, name, backend):
         assert_forward_matches(UNEVEN, tokens(UNEVEN, count), gpu, name, backend)
     for count, dtype in [(2, "float16"), (20, "float16"), (20, "float32")]:
         assert_forward_matches(UNEVEN, tokens(UNEVEN, count, dtype), gpu, name, backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16", "bf12", "fp8", "fp8_channel"])
+@pytest.mark.parametrize(("hidden", "width"), [(400, 144), (720, 304)], ids=["even panels", "odd panels"])
+def test_pairs_of_blocks_give_the_bits_of_single_ones(gpu, name, hidden, width):
+    """The experts' rows fill less than a block, one block and one pair, and need a second pair and a second run."""
+    rows = [1, 8, 9, 144, 145, 288, 289, 2116, *[0] * 24]
+    config, ids = MoEConfig(hidden, width, len(rows), 2), np.repeat(range(len(rows)), rows)
+    layer, count = make_layer(config, gpu, weight_format=name), len(ids) // 2
+    ids = np.random.default_rng(0).permutation(ids).reshape(count, 2)
+    inputs = [tokens(config, count), paddle.to_tensor(ids), random_routing(config, count)[1]]
+    parts = [layer.experts(*(each[at : at + 200].to(gpu) for each in inputs)) for at in range(0, count, 200)]
+    whole = layer.experts(*(each.to(gpu) for each in inputs))
+    np.testing.assert_array_equal(array(whole), np.concatenate([array(part) for part in parts]))
 
 
 @on_kernels

@@ -85,16 +85,31 @@ class Consumer {
     ArriveIf(threadIdx.x == (task.alone ? warpgroup_ * kWarpgroupThreads : 0), control_.loaded[reader_.slot.stage]);
   }
 
+  // Either both products have them or neither, but a launch may lack one product.
+  __device__ __forceinline__ bool HasRowScales() const {
+    return kRowTerms && (problem_.gated.terms.routed.scales || problem_.linear.terms.routed.scales);
+  }
+
+  // A load waits behind the stages that are on their way to this SM, so it must start with the tile.
+  __device__ __forceinline__ void LoadScales(ItemKind kind, const WarpTile& tile, HalfScales (&scales)[2]) const {
+    const bool gated = kind == ItemKind::kGated;
+    const GroupTerms terms = (gated ? problem_.gated : problem_.linear).terms.Of(tile.group);
+    scales[0].Load(tile, terms, gated, 0), scales[1].Load(tile, terms, gated, 1);
+  }
+
   __device__ __forceinline__ void RunWhole(const Task& task) {
     TileTotals totals = {};
     float partial[64];
     if (task.kind == ItemKind::kLinear && problem_.linear_output.addend_row_stride)
       PrefetchAddend(TileOf(task), problem_.linear_output);
+    HalfScales scales[2];
+    if (HasRowScales()) LoadScales(task.kind, TileOf(task), scales);
     Operands operands = Begin(task);
 #pragma unroll 1
     for (int block = 0; block < task.blocks; ++block)
       Multiply<false>(task, block, block + 1 == task.blocks, operands, partial, totals, [](int) {});
     ReportLoaded(task);
+    if (HasRowScales()) scales[0].Apply(totals[0]), scales[1].Apply(totals[1]);
     Store(task.kind, TileOf(task), totals);
   }
 
@@ -104,9 +119,10 @@ class Consumer {
     TileTotals totals = {};
     float partial[64];
     WarpTile tile{};
+    HalfScales scales[2];
     const auto store = [&](int half) {
       linear_store().AwaitBuffers();  // Between the scaling and the staging, it would make registers spill.
-      if (kRowTerms) ScaleHalf(totals, tile, problem_.linear.terms.Of(tile.group), false, half);
+      if (kRowTerms) scales[half].Apply(totals[half]);
       linear_store().template WholeRows<Bf16>(totals, tile, half);
     };
     do {
@@ -115,6 +131,7 @@ class Consumer {
       Multiply<true>(task, 0, false, operands, partial, totals, [&](int half) {
         if (half == 0 && tile.num_rows > 0) store(1);
         if (half == 1) tile = TileOf(task);
+        if (half == 1 && kRowTerms) LoadScales(ItemKind::kLinear, tile, scales);
       });
 #pragma unroll 1
       for (int block = 1; block < task.blocks - 1; ++block)
@@ -208,7 +225,7 @@ class Consumer {
   __device__ __forceinline__ void Store(ItemKind kind, const WarpTile& tile, TileTotals& totals) {
     uint8_t* const staging = shared_ + StagingOffset(problem_.config, warp_);
     if (const bool gated = kind == ItemKind::kGated; kRowTerms && tile.num_rows > 0)
-      ApplyTerms(totals, tile, (gated ? problem_.gated : problem_.linear).terms.Of(tile.group), gated);
+      AddBiases(totals, tile, (gated ? problem_.gated : problem_.linear).terms.Of(tile.group), gated);
     if (kind == ItemKind::kGated) {
       if (tile.num_rows > 0) StoreGated(totals, tile, problem_.gated_output, problem_.gated.column_tiles, staging);
     } else if (tile.num_rows > 0) {

@@ -19,25 +19,39 @@ __device__ __forceinline__ int FirstWeightRow(const WarpTile& tile, bool gated, 
   return (gated ? tile.column_tile : 2 * tile.column_tile + half) * kScaleBlock;
 }
 
-// Totals past the last row are zeros, and any finite scale will do for them.
-__device__ __forceinline__ void ScaleHalf(TileTotals& totals, const WarpTile& tile, const GroupTerms& terms, bool gated,
-                                          int half) {
-  const int first = terms.Index(gated ? half : 0, min(FirstWeightRow(tile, gated, half), terms.rows));
-  const float2* const pairs = reinterpret_cast<const float2*>(terms.terms.scales + first) + threadIdx.x % 4;
-#pragma unroll
-  for (int j = 0; j < 16; ++j) {
-    const float2 scales = __ldg(pairs + 4 * j);
-    float* const four = &totals[half][4 * j];
-    four[0] *= scales.x, four[1] *= scales.y, four[2] *= scales.x, four[3] *= scales.y;
+// The scales of half a tile's weight rows. Each lane holds four, so that they can be loaded long before their use.
+class HalfScales {
+ public:
+  // Totals past the last row are zeros, and any finite scale will do for them.
+  __device__ __forceinline__ void Load(const WarpTile& tile, const GroupTerms& terms, bool gated, int half) {
+    const int first = terms.Index(gated ? half : 0, min(FirstWeightRow(tile, gated, half), terms.rows));
+    const float2* const pairs = reinterpret_cast<const float2*>(terms.terms.scales + first) + LaneIndex();
+    pairs_[0] = __ldg(pairs), pairs_[1] = __ldg(pairs + 32);
   }
-}
 
-__device__ __forceinline__ void ApplyTerms(TileTotals& totals, const WarpTile& tile, const GroupTerms& terms,
-                                           bool gated) {
+  __device__ __forceinline__ void Apply(float (&totals)[64]) const {
+#pragma unroll
+    for (int j = 0; j < 16; ++j) {
+      const float even = FromQuad(pairs_[j / 8].x, j % 8), odd = FromQuad(pairs_[j / 8].y, j % 8);
+      totals[4 * j] *= even, totals[4 * j + 1] *= odd, totals[4 * j + 2] *= even, totals[4 * j + 3] *= odd;
+    }
+  }
+
+ private:
+  // That of lane 4 quad + lane % 4. The shuffle's own mask keeps those two bits, which saves a register for each quad.
+  static __device__ __forceinline__ float FromQuad(float value, int quad) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x31f, 0xffffffff;" : "+f"(value) : "r"(4 * quad));
+    return value;
+  }
+
+  float2 pairs_[2] = {};
+};
+
+__device__ __forceinline__ void AddBiases(TileTotals& totals, const WarpTile& tile, const GroupTerms& terms,
+                                          bool gated) {
+  if (!terms.terms.biases) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (terms.terms.scales) ScaleHalf(totals, tile, terms, gated, half);
-    if (!terms.terms.biases) continue;
     const int row = FirstWeightRow(tile, gated, half) + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 64; i += 2) {

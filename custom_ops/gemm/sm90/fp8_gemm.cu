@@ -17,7 +17,6 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
     control.full[threadIdx.x].init(kStageArrivals);
     control.empty[threadIdx.x].init(kConsumerWarps * (32 + (1 << problem.config.paired())));
   }
-  if (threadIdx.x < kClaimSlots) control.claimed[threadIdx.x].init(1);
   if (threadIdx.x < kQueueSlots) control.loaded[threadIdx.x].init(1);
   control.queue.Init();
   if (threadIdx.x == 0) {

@@ -49,12 +49,12 @@ __device__ __forceinline__ void LoadWeights(const Fp8GemmProblem& problem, const
     const CUtensorMap* const map = &maps.weights[linear][slice >= 0];
     const bool multicast = Uniform(item.multicast);
     const int blocks = Uniform(item.blocks), rank = cute::block_rank_in_cluster();
+    if (kRowTerms) FetchTerms(product.terms.Of(item.group), item, control);
 #pragma unroll 1
     for (int index = 0; index < blocks; ++index, ring.Advance(config.stages)) {
       Barrier& full = control.full[ring.stage];
       ArriveIf(lane == 0 && index == max(blocks - kClaimLead, 0), control.queue.wanted);
       control.empty[ring.stage].wait(ring.phase ^ 1);
-      if (kRowTerms && index == max(blocks - kClaimLead, 0)) FetchTerms(product.terms.Of(item.group), item, control);
       if (cute::elect_one_sync()) {
         full.arrive_and_expect_tx(kWeightBytes);
         auto* const arrived = reinterpret_cast<uint64_t*>(&full);

@@ -72,35 +72,19 @@ class ItemQueue : public QueueWriter<WorkItem> {
   int turn_ = 0;
 };
 
-// Claims as late as it can, so that blocks finish together. The first block of a pair claims for both.
-__device__ __forceinline__ void ClaimTiles(const Fp8GemmProblem& problem, Control& control, ItemQueue& queue) {
-  const int rank = cute::block_rank_in_cluster();
-  RingCursor slot;
-  const auto claim = [&] {
-    if (rank == 0) return atomicAdd(problem.next_item, 1);
-    control.claimed[slot.stage].arrive_and_expect_tx(sizeof(int));
-    queue.Wait(control.claimed[slot.stage], slot.phase);
-    return control.claims[slot.stage];
-  };
-  const auto pass_on = [&](int number) {
-    if (problem.config.paired() && rank == 0) {
-      cute::store_shared_remote(number, SharedAddress(control.claims + slot.stage),
-                                SharedAddress(control.claimed + slot.stage), 1);
-    }
-    slot.Advance(kClaimSlots);
-  };
-
-  int number = claim();
+// Claims as late as it can, so that blocks finish together.
+__device__ __forceinline__ void ClaimTiles(const Fp8GemmProblem& problem, ItemQueue& queue) {
+  int number = queue.Claim(problem.next_item);
   const int num_tiles = __ldcg(&problem.tiles.counters->num_tiles),
             gated_tiles = num_tiles * problem.gated.column_tiles;
-  for (; number < gated_tiles + num_tiles * problem.linear.column_tiles; number = claim()) {
+  for (; number < gated_tiles + num_tiles * problem.linear.column_tiles; number = queue.Claim(problem.next_item)) {
     const bool linear = number >= gated_tiles;
     const WorkItem tile = PlaceListedTile(problem, linear, linear ? number - gated_tiles : number);
     if (queue.Skips(tile)) continue;
-    pass_on(number);
+    if (problem.config.paired()) queue.PassOn(number);
     queue.PostTile(tile);
   }
-  pass_on(number);
+  if (problem.config.paired()) queue.PassOn(number);
 }
 
 // Without a list, the blocks or pairs take tiles in turn. Each round starts one further on, or some would get all the
@@ -126,7 +110,7 @@ __device__ __forceinline__ void DealTiles(const Fp8GemmProblem& problem, ItemQue
 
 __device__ __forceinline__ void Schedule(const Fp8GemmProblem& problem, Control& control) {
   ItemQueue queue(problem, control);
-  problem.next_item ? ClaimTiles(problem, control, queue) : DealTiles(problem, queue);
+  problem.next_item ? ClaimTiles(problem, queue) : DealTiles(problem, queue);
   queue.Stop();
 }
 

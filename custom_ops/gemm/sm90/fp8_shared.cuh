@@ -9,7 +9,6 @@ namespace paddle_moe {
 constexpr int kWarpgroupRows = 64;
 constexpr int kWarpRows = 16;
 constexpr int kMaxStages = 4;
-constexpr int kClaimSlots = 8;  // The stages keep a pair's blocks closer together than this.
 constexpr int kWeightBytes = kTileColumns * kScaleBlock;
 constexpr int kStagingBytes = kWarpRows * 128;
 static_assert(kTileColumns == 2 * kScaleBlock,
@@ -56,10 +55,8 @@ struct Control {
   WorkQueue<WorkItem> queue;
   StageScales scales[kMaxStages];
   Barrier full[kMaxStages], empty[kMaxStages];
-  Barrier loaded[kQueueSlots];   // the item's last stage has arrived
-  Barrier claimed[kClaimSlots];  // the first block of a pair has passed its claim on
-  int claims[kClaimSlots];
-  uint32_t unread[32];  // where copies end that only bring their source into L1
+  Barrier loaded[kQueueSlots];  // the item's last stage has arrived
+  uint32_t unread[32];          // where copies end that only bring their source into L1
 };
 
 // Shared memory holds the stages (weights, then rows), the consumer warps' staging buffers, and the Control.

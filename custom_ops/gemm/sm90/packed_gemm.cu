@@ -18,8 +18,10 @@ struct alignas(16) Item {
   int first_row, num_rows;
   int tile;
   bool weights_reused;  // by other row tiles
+  bool multicast;       // the other block of the pair has the same weights
 
-  __device__ void AddProgress(int* progress) const { atomicAdd(progress + tile, 1); }
+  // Counts halves of panels.
+  __device__ void AddProgress(int* progress) const { atomicAdd(progress + tile, multicast ? 1 : 2); }
 };
 
 struct Pipeline {
@@ -35,27 +37,37 @@ static_assert(kPanelRowPairs == 16 * kConsumerWarps, "a lane takes two row pairs
 // [2 j + e] holds the lane's two row pairs for row 8 j + 2 (lane % 4) + e, each a pair of bf16.
 using Results = uint2[kPackedMaxTileRows / 4];
 
-// Tile `index` of a phase. Those of a run share its rows evenly.
-__device__ __forceinline__ Item PlaceItem(const PackedGemmProblem& problem, int phase, uint32_t index) {
-  const uint32_t panels = problem.phases[phase].product.panels;
+// This block's part of tile `index` of a phase. The parts of a run share its rows evenly, and the last may have none.
+// With rows for only one block, a pair takes an even panel and the next instead. For that next one, it returns false.
+__device__ __forceinline__ bool PlaceItem(const PackedGemmProblem& problem, int phase, uint32_t index, Item& item) {
+  const PackedGemmConfig& config = problem.config;
+  const uint32_t panels = problem.phases[phase].product.panels, rank = cute::block_rank_in_cluster();
   const auto run = BitCast<TileRun>(__ldcg(reinterpret_cast<const int4*>(problem.tiles.runs + index / panels)));
-  const uint32_t run_tiles = CeilDiv(uint32_t(run.num_rows), problem.config.tile_rows);
+  const uint32_t run_tiles = CeilDiv(uint32_t(run.num_rows), config.listed_rows());
   const auto [tile, panel] = PlaceInRun(run, run_tiles, index, panels);
-  const int rows = RoundUp(CeilDiv(uint32_t(run.num_rows), run_tiles), 8);
-  return {
-      ItemKind(phase),       run.group,    panel, run.first_row + tile * rows, min(run.num_rows - tile * rows, rows),
-      run.first_tile + tile, run_tiles > 1};
+  const bool by_panels = config.paired && run.num_rows <= config.tile_rows && (panel | 1) < panels;
+  const bool multicast = config.paired && !by_panels;
+  const int rows = RoundUp(CeilDiv(uint32_t(run.num_rows), run_tiles << multicast), 8);
+  const int before = min(int(multicast ? 2 * tile + rank : tile) * rows, run.num_rows);
+  item = {ItemKind(phase), run.group, by_panels ? panel + int(rank) : panel};
+  item.first_row = run.first_row + before, item.num_rows = min(run.num_rows - before, rows);
+  item.tile = run.first_tile + tile, item.weights_reused = run_tiles > 1, item.multicast = multicast;
+  return !by_panels || panel % 2 == 0;
 }
 
 __device__ __forceinline__ void ScheduleItems(const PackedGemmProblem& problem, Pipeline& pipeline) {
-  int number = atomicAdd(problem.next_item, 1);
+  QueueWriter<Item> queue(pipeline.queue, problem.tiles.progress);
+  int number = queue.Claim(problem.next_item);
   const int num_tiles = __ldcg(&problem.tiles.counters->num_tiles);
   const int gated = num_tiles * problem.phases[0].product.panels,
             all = gated + num_tiles * problem.phases[1].product.panels;
-  QueueWriter<Item> queue(pipeline.queue, problem.tiles.progress);
-  for (; number < all; number = atomicAdd(problem.next_item, 1))
-    queue.Post(PlaceItem(problem, number >= gated, number >= gated ? number - gated : number),
-               number < gated && all > gated);
+  for (; number < all; number = queue.Claim(problem.next_item)) {
+    Item item;
+    if (!PlaceItem(problem, number >= gated, number >= gated ? number - gated : number, item)) continue;
+    if (problem.config.paired) queue.PassOn(number);
+    queue.Post(item, number < gated && all > gated);
+  }
+  if (problem.config.paired) queue.PassOn(number);
   queue.Stop();
 }
 
@@ -74,6 +86,8 @@ class Warp {
       const int steps = StepsOf(item, phase), claim_step = max(steps - config_.claim_lead, 0);
       const bool is_partial = IsRouted(item, phase) && Uniform(item.panel) == product.panels - 1;
       const int bytes = is_partial ? problem_.phases[phase].last_panel_tiles * kUnitBytesOf<Format> : kSlabBytes;
+      const bool multicast = Uniform(item.multicast);
+      const int half = RoundUp(uint32_t(bytes) / 2, 16), start = cute::block_rank_in_cluster() * half;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, slab += kSlabBytes, ring_.Advance(config_.stages)) {
         Barrier& full = pipeline_.full[ring_.stage];
@@ -81,7 +95,8 @@ class Warp {
         pipeline_.empty[ring_.stage].wait(ring_.phase ^ 1);
         if (cute::elect_one_sync()) {
           full.arrive_and_expect_tx(bytes);
-          CopyBulk(Stage(), slab, bytes, full, hint);
+          multicast ? CopyBulkToPair(Stage() + start, slab + start, min(bytes - start, half), full, hint)
+                    : CopyBulk(Stage(), slab, bytes, full, hint);
         }
         __syncwarp();
       }
@@ -124,7 +139,7 @@ class Warp {
       const float* const scales = pipeline_.scales[slot] + 2 * row_pair;
       const int steps = StepsOf(item, phase);
       Results results;
-      switch (CeilDiv(uint32_t(num_rows), 8)) {
+      switch (max(CeilDiv(uint32_t(num_rows), 8), 1u)) {
 #define PADDLE_MOE_CASE(rows)                                  \
   case rows / 8:                                               \
     Multiply<rows>(product, steps, row_pair, scales, results); \
@@ -141,6 +156,7 @@ class Warp {
       }
       Store(item, phase, num_rows, first_row_pair + place, results);
     });
+    if (config_.paired) MeetCluster();  // The other block may still arrive on this one's barriers.
   }
 
  private:
@@ -183,7 +199,8 @@ class Warp {
       rows[i] = static_cast<const uint8_t*>(source.input) + thread % 8 * 16 +
                 uint64_t{indices[i]} * uint32_t(steps * kRowBytes);
     if (phase == 1 && problem_.phases[0].product.panels > 0) {
-      while (LoadProgress(problem_.tiles.progress + item.tile) < problem_.phases[0].product.panels) __nanosleep(32);
+      const int finished = 2 * problem_.phases[0].product.panels;
+      while (LoadProgress(problem_.tiles.progress + item.tile) < finished) __nanosleep(32);
       __syncwarp();
     }
 #pragma unroll 1
@@ -206,9 +223,9 @@ class Warp {
   __device__ __forceinline__ void Multiply(const PackedProduct& product, int steps, int row_pair, const float* scales,
                                            Results& results) {
     float totals[2][kRows / 2] = {};
-    MultiplyPanel<Format, kRows>(
-        {stages_, PackedStageBytes(kSlabBytes, config_.tile_rows), config_.stages, pipeline_.full, pipeline_.empty},
-        ring_, steps, row_pair, totals);
+    MultiplyPanel<Format, kRows>({stages_, PackedStageBytes(kSlabBytes, config_.tile_rows), config_.stages,
+                                  pipeline_.full, pipeline_.empty, 0, config_.paired},
+                                 ring_, steps, row_pair, totals);
     RowPairValues factors;
 #pragma unroll
     for (int i = 0; i < 4; ++i) factors.values[i / 2][i % 2] = RowFactor<Format>(scales[i], product.input_multiplier);
@@ -270,11 +287,12 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
       shared + problem.config.stages * PackedStageBytes(kSlabBytesOf<Format>, problem.config.tile_rows));
   if (threadIdx.x < kPackedMaxStages) {
     pipeline.full[threadIdx.x].init(1 + kRowLoaderThreads);
-    pipeline.empty[threadIdx.x].init(kConsumerWarps * 32);
+    pipeline.empty[threadIdx.x].init(kConsumerWarps * (32 + problem.config.paired));
   }
   pipeline.queue.Init();
   cutlass::arch::fence_view_async_shared();
-  __syncthreads();
+  cutlass::arch::fence_barrier_init();
+  problem.config.paired ? MeetCluster() : __syncthreads();
   if (threadIdx.x == 0) PrefetchTogether(problem.likely_weights);
   WaitForPreviousKernel();
   ReleaseNextKernel();  // Only now, so that the next kernel may read earlier ones' results before it waits.
@@ -303,10 +321,10 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
 void LaunchPackedGemm(const PackedGemmProblem& problem, cudaStream_t stream) {
   const int shared_bytes =
       problem.config.stages * PackedStageBytes(SlabBytes(problem.format), problem.config.tile_rows) + sizeof(Pipeline);
-  DispatchPackedFormat(problem.format, [&](auto packed) {
-    Launch<PackedGemmKernel<decltype(packed)>>({unsigned(CurrentDevice().num_sms), kWgmmaThreads, shared_bytes}, stream,
-                                               problem);
-  });
+  const int paired = problem.config.paired;
+  const LaunchShape shape{unsigned(CurrentDevice().num_sms & ~paired), kWgmmaThreads, shared_bytes, 1 + paired};
+  DispatchPackedFormat(problem.format,
+                       [&](auto packed) { Launch<PackedGemmKernel<decltype(packed)>>(shape, stream, problem); });
 }
 
 }  // namespace paddle_moe

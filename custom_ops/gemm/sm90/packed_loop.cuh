@@ -37,7 +37,8 @@ struct PackedStages {
   uint8_t* memory;
   int bytes, count;
   Barrier *full, *empty;
-  int rows_gap = 0;  // bytes between a stage's slab and this warpgroup's rows
+  int rows_gap = 0;     // bytes between a stage's slab and this warpgroup's rows
+  bool paired = false;  // The cluster's other block loads half of each slab, so each warp also arrives there.
 };
 
 // Adds `steps` stages to the totals of the lane's two row pairs. One's weights are decoded while the other's products
@@ -94,6 +95,7 @@ __device__ __forceinline__ void MultiplyPanel(const PackedStages& stages, RingCu
     // With products in flight from one pass to the next, every width would hold registers of its own throughout.
     cute::warpgroup_wait<0>();
     empty.arrive();
+    ArriveIf(stages.paired & cute::elect_one_sync(), empty, cute::block_rank_in_cluster() ^ 1);
   } while (left > 0);
 }
 

@@ -13,6 +13,7 @@ constexpr int kRowLoaderThreads = 64;
 constexpr int kWgmmaThreads = 3 * kWarpgroupThreads;
 constexpr int kConsumerRegisters = 216, kProducerRegisters = 72;
 constexpr int kQueueSlots = 4;
+constexpr int kClaimSlots = 8;  // The stages and the queue keep a pair's blocks closer together than this.
 static_assert(32 * (kConsumerWarps + 2) + kRowLoaderThreads == kWgmmaThreads);
 static_assert((2 * kConsumerRegisters + kProducerRegisters) * kWarpgroupThreads <= 65536);
 
@@ -24,10 +25,13 @@ template <typename Item>
 struct WorkQueue {
   Item items[kQueueSlots];
   Barrier posted[kQueueSlots], retired[kQueueSlots];
-  Barrier wanted;  // the loads of the last item posted are nearly all issued
+  Barrier wanted;                // the loads of the last item posted are nearly all issued
+  Barrier claimed[kClaimSlots];  // the first block of a pair has passed its claim on
+  int claims[kClaimSlots];
 
   __device__ __forceinline__ void Init() {
     if (threadIdx.x < kQueueSlots) posted[threadIdx.x].init(1), retired[threadIdx.x].init(kWgmmaThreads - 32);
+    if (threadIdx.x < kClaimSlots) claimed[threadIdx.x].init(1);
     if (threadIdx.x == 0) wanted.init(1);
   }
 };
@@ -71,11 +75,21 @@ class QueueWriter {
     wanted_phase_ ^= 1;
   }
 
-  // Every wait of the scheduler goes through here, since it may depend on a tile that is not yet published.
-  __device__ __forceinline__ void Wait(Barrier& barrier, uint32_t phase) {
-    while (pending_ > 0 && !barrier.test_wait(phase))
-      queue_.retired[oldest_.stage].test_wait(oldest_.phase) ? PublishOldest() : __nanosleep(64);
-    barrier.wait(phase);
+  // The number of the next tile. The first block of a pair claims for both, and the second gets what it passes on.
+  __device__ __forceinline__ int Claim(int* next_item) {
+    if (cute::block_rank_in_cluster() == 0) return atomicAdd(next_item, 1);
+    queue_.claimed[claim_.stage].arrive_and_expect_tx(sizeof(int));
+    Wait(queue_.claimed[claim_.stage], claim_.phase);
+    return queue_.claims[claim_.stage];
+  }
+
+  // Both blocks of a pair call it.
+  __device__ __forceinline__ void PassOn(int number) {
+    if (cute::block_rank_in_cluster() == 0) {
+      cute::store_shared_remote(number, SharedAddress(queue_.claims + claim_.stage),
+                                SharedAddress(queue_.claimed + claim_.stage), 1);
+    }
+    claim_.Advance(kClaimSlots);
   }
 
   __device__ __forceinline__ void Stop() {
@@ -84,6 +98,13 @@ class QueueWriter {
   }
 
  private:
+  // Every wait of the scheduler goes through here, since it may depend on a tile that is not yet published.
+  __device__ __forceinline__ void Wait(Barrier& barrier, uint32_t phase) {
+    while (pending_ > 0 && !barrier.test_wait(phase))
+      queue_.retired[oldest_.stage].test_wait(oldest_.phase) ? PublishOldest() : __nanosleep(64);
+    barrier.wait(phase);
+  }
+
   __device__ __forceinline__ void Put(const Item& item, bool awaited) {
     if (pending_ > 0 && oldest_.stage == slot_.stage) PublishOldest();
     pending_ += awaited;
@@ -103,7 +124,7 @@ class QueueWriter {
 
   WorkQueue<Item>& queue_;
   int* const progress_;
-  RingCursor slot_, oldest_;
+  RingCursor slot_, oldest_, claim_;
   int pending_ = 0;
   uint32_t wanted_phase_ = 0;
 };
