@@ -49,6 +49,9 @@ class Results(NamedTuple):
                 peers.append(row | {"name": case, "peer": _TIMED_PEERS.get(peer, peer)})
             else:
                 ours.append(row)
+        # No peer has bf12, so it is compared with their bf16.
+        in_bf16 = [row for row in peers if row["name"].startswith("layer-bf16/")]
+        peers += [row | {"name": row["name"].replace("bf16", "bf12")} for row in in_bf16]
         runs = {(row["name"], row["run"]) for row in ours if "run" in row}
         same_run = [row for row in peers if (row["name"], row.get("run")) in runs]
         return cls(*map(_fastest_rows, (ours, peers, same_run)))
