@@ -95,6 +95,7 @@ __device__ __forceinline__ void MultiplyPanel(const PackedStages& stages, RingCu
     // With products in flight from one pass to the next, every width would hold registers of its own throughout.
     cute::warpgroup_wait<0>();
     empty.arrive();
+    __syncwarp();  // One lane answers for the whole warp's reads.
     ArriveIf(stages.paired & cute::elect_one_sync(), empty, cute::block_rank_in_cluster() ^ 1);
   } while (left > 0);
 }

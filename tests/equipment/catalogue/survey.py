@@ -97,6 +97,7 @@ DEEP = [
     *each_of("flash_mla_with_kvcache-auto", tokens=2, groups=1, keys=600, invariant=[False, True]),
     *each_of("FusedMoE.experts-fp8-auto", tokens=[40, 900], **ONE_DEEP_EXPERT),
     *(each_of(f"FusedMoE.experts-{name}-auto", tokens=40, **ONE_DEEP_EXPERT)[0] for name in ("bf16", "int8", "nvfp4")),
+    *each_of("FusedMoE.experts-bf16-auto", tokens=300, **ONE_DEEP_EXPERT),
     *each_of("m_grouped_fp8_gemm_nt_masked-auto", groups=2, tokens=300, hidden=1152, expected=[9, 5000], ue8m0=True),
     *each_of("fp8_gemm_nt-auto", tokens=[9, 100], columns=136, hidden=7168),
     *each_of("moe_expert_ffn", tokens=40, **ONE_DEEP_EXPERT),
