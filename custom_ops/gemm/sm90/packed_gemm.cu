@@ -287,7 +287,7 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
       shared + problem.config.stages * PackedStageBytes(kSlabBytesOf<Format>, problem.config.tile_rows));
   if (threadIdx.x < kPackedMaxStages) {
     pipeline.full[threadIdx.x].init(1 + kRowLoaderThreads);
-    pipeline.empty[threadIdx.x].init(kConsumerWarps * (32 + problem.config.paired));
+    pipeline.empty[threadIdx.x].init(kConsumerWarps * 32 << problem.config.paired);
   }
   pipeline.queue.Init();
   cutlass::arch::fence_view_async_shared();

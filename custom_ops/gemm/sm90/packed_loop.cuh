@@ -38,7 +38,7 @@ struct PackedStages {
   int bytes, count;
   Barrier *full, *empty;
   int rows_gap = 0;     // bytes between a stage's slab and this warpgroup's rows
-  bool paired = false;  // The cluster's other block loads half of each slab, so each warp also arrives there.
+  bool paired = false;  // The cluster's other block loads half of each slab, so each thread also arrives there.
 };
 
 // Adds `steps` stages to the totals of the lane's two row pairs. One's weights are decoded while the other's products
@@ -95,8 +95,7 @@ __device__ __forceinline__ void MultiplyPanel(const PackedStages& stages, RingCu
     // With products in flight from one pass to the next, every width would hold registers of its own throughout.
     cute::warpgroup_wait<0>();
     empty.arrive();
-    __syncwarp();  // One lane answers for the whole warp's reads.
-    ArriveIf(stages.paired & cute::elect_one_sync(), empty, cute::block_rank_in_cluster() ^ 1);
+    ArriveIf(stages.paired, empty, cute::block_rank_in_cluster() ^ 1);
   } while (left > 0);
 }
 
