@@ -63,7 +63,7 @@ class Census {
     return bounds;
   }
 
-  Storage* const storage_;
+  Storage* storage_;
 };
 
 }  // namespace paddle_moe::sampling

@@ -201,24 +201,30 @@ class Row {
   // finish(tile) after each chunk. A chunk is read again if it may hide such a weight, unless `listed_only`.
   template <typename Visit, typename Finish>
   __device__ void ForEachWeight(float least, bool listed_only, Visit visit, Finish finish) const {
-    unsigned to_read = 0, turn = 1;  // a bit for each of the warp's tiles
+    unsigned reaching = 0, to_read = 0, turn = 1;  // a bit for each of the warp's tiles
     ForEachTile([&](int tile) {
-      const Chunk chunk = tiles[tile].chunks[LaneIndex()];
-      const bool hides = !listed_only && LargestHidden(chunk) >= least;
-      if (__any_sync(kFullWarp, chunk.first >= least)) {
-        visit(hides ? 0 : chunk.first);
-        visit(hides ? 0 : chunk.second);
+      if (tiles[tile].chunks[LaneIndex()].first >= least) {
+        reaching |= turn;
+      } else {
+        finish(tile);
       }
-      if (!hides) finish(tile);
-      to_read |= hides ? turn : 0;
       turn *= 2;
     });
+    // Often few chunks reach `least`, so each lane goes its own way through them.
+    for (; reaching; reaching &= reaching - 1) {
+      const Chunk chunk = tiles[FirstTileOf(reaching)].chunks[LaneIndex()];
+      if (!listed_only && LargestHidden(chunk) >= least) {
+        to_read |= reaching & -reaching;
+      } else {
+        visit(chunk.first), visit(chunk.second), finish(FirstTileOf(reaching));
+      }
+    }
     const unsigned any_reads = __reduce_or_sync(kFullWarp, to_read);
     if (!any_reads) return;
     // Lanes that share a tile share sectors. With few chunks to read, each lane going its own way saves more time.
     const bool sparse = __reduce_max_sync(kFullWarp, __popc(to_read)) * 3 <= __popc(any_reads) * 2;
     for (unsigned left = sparse ? to_read : any_reads; __any_sync(kFullWarp, left); left &= left - 1) {
-      const int tile = team.warp + max(__ffs(left) - 1, 0) * NumWarps();
+      const int tile = FirstTileOf(left);
       const bool wanted = left & -left & to_read;
       ForEachSheet(tile, [&](int start) {
         Entries values;
@@ -255,13 +261,15 @@ class Row {
   const int block_start;
   const int num_tiles;  // of this block
   Tile* const tiles;
-  const Census census;
+  Census census;
   Weigh weigh;
   Extremes extremes;
   float floor;  // The weights of this or more are kept.
   Mass mass;    // of those
 
  private:
+  __device__ int FirstTileOf(unsigned turns) const { return team.warp + max(__ffs(turns) - 1, 0) * NumWarps(); }
+
   __device__ float SumTile(int tile, float chunk_mass) const {
     const float tile_mass = WarpSum(chunk_mass);
     if (LaneIndex() == 0) tiles[tile].mass = tile_mass;

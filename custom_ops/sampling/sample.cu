@@ -22,14 +22,19 @@ struct Request {
   float candidates[kCandidates];
 };
 
-__device__ void FetchRequest(Request& request, const SampleParams& params, int row) {
+__device__ int TopKOf(const SampleParams& params, int row) {
   const int64_t top_k = params.top_k ? params.top_k[row] : 0;
+  return top_k > 0 && top_k < params.vocab ? top_k : 0;
+}
+
+__device__ void FetchRequest(Request& request, const SampleParams& params, int row) {
+  const int top_k = TopKOf(params, row);
   const float top_p = params.top_p ? params.top_p[row] : 1;
   const float min_p = params.min_p ? params.min_p[row] : 0;
   const uint32_t replay = params.random.replays ? params.random.replays[row] : 0;
   MakeUniforms(request.uniforms, params.random, row, replay);
   if (LaneIndex() != 0) return;
-  request.top_k = top_k > 0 && top_k < params.vocab ? top_k : 0;
+  request.top_k = top_k;
   request.top_p = top_p;
   request.min_p = __saturatef(min_p);
   request.replay = replay;
@@ -51,6 +56,7 @@ __device__ float2 BoundMassAbove(const RowType& row, const float (&candidates)[4
   float listed_and_hidden[8] = {};
   row.ForEachTile([&](int tile) {
     const Chunk chunk = row.tiles[tile].chunks[LaneIndex()];
+    if (chunk.first < row.floor) return;  // Top-k leaves most tiles empty.
     const float largest_hidden = row.LargestHidden(chunk), hidden_mass = chunk.mass - chunk.first - chunk.second;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -68,8 +74,7 @@ __device__ float2 BoundMassAbove(const RowType& row, const float (&candidates)[4
 template <typename RowType>
 __device__ bool TryCandidates(const RowType& row, Request& request, float nucleus_mass, int64_t* id) {
   Team& team = row.team;
-  // The census knows nothing of a raised floor.
-  const bool use_census = row.census && !request.top_k && row.extremes.largest < Census::kEnd;
+  const bool use_census = row.census && row.extremes.largest < Census::kEnd;
   int index = -1;
   if (team.warp < kCandidates) {
     index = FindEntry(row, request.uniforms[team.warp] * row.mass.total);
@@ -124,6 +129,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) SampleKernel(const SamplePa
 
   if (team.warp == NumWarps() - 1) FetchRequest(request, params, row_index);
   __syncwarp();
+  // The census knows nothing of a raised floor.
+  if (with_census && TopKOf(params, row_index)) row.census = Census(nullptr);
   bool greedy = false;
   if constexpr (kLogits) {
     const float temperature = params.temperature[row_index];

@@ -157,8 +157,9 @@ __device__ float FindFloor(const RowType& row, const Cost& cost, uint32_t limit,
 // The floor that keeps the k largest weights and their ties.
 template <typename RowType>
 __device__ float TopKFloor(const RowType& row, int k) {
-  // This guess gives the first round one bin for each power of two.
-  return k == 1 ? row.extremes.largest : FindFloor(row, CountCost{}, k, row.extremes.largest * 0x1p-31f);
+  // Typically a few hundred weights lie above half of the largest hidden one. At worst, a bin is a power of two.
+  const float guess = fmaxf(row.extremes.hidden * (k <= 128 ? 0.5f : 0), row.extremes.largest * 0x1p-31f);
+  return k == 1 ? row.extremes.largest : FindFloor(row, CountCost{}, k, guess);
 }
 
 // The floor that keeps the largest weights up to the one whose running sum reaches `mass`.
