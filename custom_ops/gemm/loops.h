@@ -28,6 +28,20 @@ struct Fp8GemmProblem {
 
 void LaunchFp8Gemm(const Fp8GemmProblem& problem, cudaStream_t stream);
 
+// sm90/fp8_slab_gemm.cu: a linear product of whole slabs into bf16, without biases or an addend. Its input has whole
+// blocks, no more than there are stages, and a column of scales for each.
+struct Fp8SlabProblem {
+  TileList tiles;
+  int tile_rows;   // of the list
+  int* next_item;  // zeroed
+  SlabProgress* progress;
+  Fp8Product product;
+  LinearOutput output;  // Its values are [slabs, rows, kSlabColumns].
+  int stages;
+};
+
+void LaunchFp8SlabGemm(const Fp8SlabProblem& problem, cudaStream_t stream);
+
 // sm90/fp8_small_gemm.cu: dense products that have too few large tiles to fill the GPU.
 void LaunchFp8SmallGemm(const GroupedProblem& problem, const SmallGemmConfig& config, cudaStream_t stream);
 

@@ -67,6 +67,20 @@ int64_t EstimateNanoseconds(const PackedDenseConfig& config, int num_rows, int p
 // number of claims to spread.
 Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows) { return WithTileRows(mean_rows < 16 ? 64 : 256); }
 
+// Slabs pay when the whole output overflows L2 but two slabs of it fit beside the input. With many rows to a group,
+// arithmetic is the limit, and the tiled loop does it faster.
+int PlanSlabStages(int64_t num_rows, int64_t mean_rows, int columns, int depth) {
+  constexpr int kMegabyte = 1 << 20, kMostMeanRows = 200;
+  const int64_t slab_bytes = 2 * kSlabColumns * num_rows;
+  const int blocks = depth / kScaleBlock;
+  if (blocks > kMostSlabStages || columns % kSlabColumns != 0 || mean_rows > kMostMeanRows ||
+      2 * num_rows * columns < 52 * kMegabyte || 2 * slab_bytes + num_rows * depth > 36 * kMegabyte)
+    return 0;
+  if (blocks == 1 && slab_bytes > 6 * kMegabyte) return 0;  // So shallow a product outruns the reader of the slabs.
+  // Weights in flight delay the reader of the slabs, and the larger those are, the sooner that pushes them out of L2.
+  return std::max(blocks, slab_bytes <= 5 * kMegabyte ? kMostSlabStages : slab_bytes <= 9 * kMegabyte ? 3 : 2);
+}
+
 // A tile costs what its rows do, so a high limit is free, unless it leaves SMs without work.
 PackedGemmConfig PlanPackedTiles(const FormatTraits& format, int64_t mean_rows, bool few_tiles) {
   const bool low = mean_rows <= (few_tiles ? kMostLowTileRows : 8), high = mean_rows > kPackedMaxTileRows / 2;

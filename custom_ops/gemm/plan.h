@@ -10,6 +10,7 @@ namespace paddle_moe {
 constexpr int kTileColumns = 256;
 
 constexpr int kSmallTileRows = 64, kNarrowestTile = 32, kWidestTile = kScaleBlock, kMaxDepthSlices = 4;
+constexpr int kSlabColumns = kScaleBlock, kMostSlabStages = 4;
 constexpr int kPackedMaxTileRows = 144, kPackedMaxStages = 16, kPackedControlBytes = 5 * 1024;
 constexpr int kPackedDenseRows = 128;
 constexpr int kStreamRows = 16, kStreamMaxInputs = 8, kLeastStreamWarps = 4, kFewStreamWarps = 16;
@@ -27,6 +28,9 @@ struct Fp8GemmConfig {
 
 // `mean_rows` is that of a group.
 Fp8GemmConfig PlanFp8Tiles(int64_t mean_rows);
+
+// The slab loop's stages of weights for a product of `num_rows` in all, or 0 if the tiled loop is the better one.
+int PlanSlabStages(int64_t num_rows, int64_t mean_rows, int columns, int depth);
 
 struct PackedGemmConfig {
   int tile_rows;  // 64, 104 or kPackedMaxTileRows

@@ -28,6 +28,11 @@ struct TileCounters {
   __host__ __device__ void Start(int tiles) { num_tiles = tiles, next_item[0] = next_item[1] = 0; }
 };
 
+// Of a slab of a product's columns. It starts at the number of tiles, and falls as each is stored.
+struct alignas(128) SlabProgress {
+  int pending_tiles;
+};
+
 constexpr int kSegmentRows = 128;
 
 enum class RowLayout {

@@ -130,7 +130,7 @@ pybind11::dict DescribePlan(int num_tokens, int top_k, int num_experts, int hidd
   LaunchExperts({shape}, plan, measured, nullptr);
   const char* const tiled = shape.portable() ? "portable" : shape.format.packed() ? "packed_gemm" : "fp8_gemm";
   return pybind11::dict("loop"_a = plan.streams ? "stream" : tiled, "tile_rows"_a = plan.streams ? 8 : plan.tile_rows,
-                        "scratch_bytes"_a = measured.bytes());
+                        "slab_stages"_a = plan.slab_stages, "scratch_bytes"_a = measured.bytes());
 }
 
 const PythonExports exports([](pybind11::module_& module) { module.def("moe_plan", &DescribePlan); });

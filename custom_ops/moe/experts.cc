@@ -2,6 +2,7 @@
 #include "moe/experts.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "moe/combine.h"
 #include "moe/prepare.h"
@@ -33,17 +34,9 @@ Fp8GemmProblem Fp8Products(const ExpertsParams& params, const Fp8Rows& input, co
   return problem;
 }
 
-// Lets a product that is not gated start `count` rows further on, a multiple of the scale block.
-void SkipWeightRows(Fp8Product& product, int count) {
-  for (Fp8Weights* weights : {&product.weights, &product.shared}) {
-    if (!weights->codes) continue;
-    weights->codes += int64_t{count} * weights->depth;
-    weights->scales += count / kScaleBlock * CeilDiv(weights->depth, kScaleBlock);
-  }
-  for (RowTerms* terms : {&product.terms.routed, &product.terms.shared}) {
-    if (terms->scales) terms->scales += count;
-    if (terms->biases) terms->biases += count;
-  }
+// A plan knows only the shape, and the slab kernel adds no biases.
+int CountSlabs(const ExpertsParams& params, const ExpertsPlan& plan) {
+  return plan.slab_stages && !params.down.terms.routed.biases ? params.shape.hidden / kSlabColumns : 0;
 }
 
 // Sorts the pairs, multiplies tiles of them, and adds up each token's rows.
@@ -54,7 +47,7 @@ class TiledExperts {
         shape_(params.shape),
         plan_(plan),
         stream_(stream),
-        pairs_(shape_, plan.tile_rows, plan.slab_columns, scratch),
+        pairs_(shape_, plan.tile_rows, CountSlabs(params, plan), scratch),
         tokens_(TakeRows(shape_, shape_.num_tokens, shape_.hidden, scratch)),
         hidden_(TakeRows(shape_, pairs_.rows.rows, shape_.slice_width(), scratch)) {
     tokens_.input = params.input, tokens_.input_type = params.input_type;
@@ -66,9 +59,8 @@ class TiledExperts {
 
   void Launch() const {
     LaunchPrepare(params_, tokens_, pairs_.prepared, stream_);
-    if (!shape_.portable() && !shape_.format.packed()) return RunFp8Slabs();
-    shape_.portable() ? RunPortable() : RunPackedGemm();
-    LaunchCombine(params_, pairs_.rows, pairs_.prepared.pair_rows, stream_);
+    shape_.portable() ? RunPortable() : shape_.format.packed() ? RunPackedGemm() : RunFp8Gemm();
+    LaunchCombine(params_, pairs_, stream_);
   }
 
  private:
@@ -83,20 +75,16 @@ class TiledExperts {
     return {first.start, std::min<int64_t>(plan_.early_bytes, first.size * shape_.num_experts)};
   }
 
-  // The first launch also runs gate and up.
-  void RunFp8Slabs() const {
+  void RunFp8Gemm() const {
     Fp8GemmProblem problem = Fp8Problem();
     problem.likely_weights = LikelyWeights();
-    LinearOutput& rows = problem.linear_output;
-    for (int first = 0; first < shape_.hidden; first += rows.columns) {
-      rows.columns = std::min(rows.columns, shape_.hidden - first);
-      problem.linear.column_tiles = CeilDiv(rows.columns, kTileColumns);
-      LaunchFp8Gemm(problem, stream_);
-      const bool is_last = first + rows.columns == shape_.hidden;
-      LaunchCombine(params_, rows, pairs_.prepared.pair_rows, stream_, {first, is_last ? nullptr : problem.next_item});
-      problem.gated = {}, problem.likely_weights = {};
-      if (!is_last) SkipWeightRows(problem.linear, rows.columns);
-    }
+    const PrepareOutputs& prepared = pairs_.prepared;
+    if (!prepared.num_slabs) return LaunchFp8Gemm(problem, stream_);
+    const Fp8Product down = std::exchange(problem.linear, {});
+    LaunchFp8Gemm(problem, stream_);
+    LaunchFp8SlabGemm(
+        {problem.tiles, plan_.tile_rows, problem.next_item + 1, prepared.slabs, down, pairs_.rows, plan_.slab_stages},
+        stream_);
   }
 
   // NVFP4 activations take a pass of their own between the products, since a block of them spans several warps.

@@ -108,8 +108,8 @@ struct ExpertsPlan {
   int tile_rows;
   Fp8GemmConfig tiled;
   PackedGemmConfig packed;
-  int slab_columns;  // Down and the combine take this many columns at a time, so that their rows stay in L2.
-  int early_bytes;   // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
+  int slab_stages;  // Unless it is 0, down takes the slab loop, and the combine runs beside that.
+  int early_bytes;  // of the first experts, which the tiled kernel prefetches before it knows whether they have rows
 };
 
 constexpr int kMaxStreamPairs = 32 * kLeastStreamWarps;  // a thread for each

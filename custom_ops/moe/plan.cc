@@ -37,17 +37,6 @@ int64_t MeanRows(const ExpertsShape& shape, int num_sms) {
   return low_tiles <= num_sms ? 1 : shape.expected_rows;
 }
 
-// Slabs pay only where down's rows are large beside its weights, and only while each launch is long.
-int SlabColumns(const ExpertsShape& shape) {
-  constexpr int kSlabBytes = 28 << 20, kLeastColumns = 768, kLeastHidden = 6144, kMostWidth = 256;
-  if (shape.portable() || shape.format.packed() || shape.slice_width() > kMostWidth || shape.hidden < kLeastHidden ||
-      shape.hidden % kTileColumns != 0 || shape.pairs() == 0)
-    return shape.hidden;
-  const int fitting = kSlabBytes / (2 * shape.pairs()) / kTileColumns * kTileColumns;
-  if (fitting < kLeastColumns) return shape.hidden;
-  return RoundUp(CeilDiv(shape.hidden, CeilDiv(shape.hidden, fitting)), kTileColumns);
-}
-
 }  // namespace
 
 ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
@@ -63,8 +52,8 @@ ExpertsPlan PlanExperts(const ExpertsShape& shape, int num_sms) {
   } else {
     plan.tiled = PlanFp8Tiles(mean_rows);
     plan.tile_rows = plan.tiled.tile_rows;
+    plan.slab_stages = PlanSlabStages(shape.pairs(), mean_rows, shape.hidden, shape.slice_width());
   }
-  plan.slab_columns = SlabColumns(shape);
   // Memory is idle during the sort. Any more than this slows the sort by as much as it saves.
   if (shape.expected_rows || (packed ? 2 : 1) * shape.pairs() >= shape.num_experts)
     plan.early_bytes = (packed ? 10 : 4) << 20;

@@ -115,7 +115,10 @@ __device__ __forceinline__ void Sort(const PrepareParams& params) {
       place(token, slot, next_row[shape.num_experts + slot - shape.top_k] + token);
     }
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) out.tiles.counters->Start(total.y);
+  if (blockIdx.x > 0 || threadIdx.x >= 32) return;
+  if (threadIdx.x == 0) out.tiles.counters->Start(total.y);
+#pragma unroll 1
+  for (int slab = threadIdx.x; slab < out.num_slabs; slab += 32) out.slabs[slab] = {total.y};
 }
 
 template <typename T>
@@ -159,14 +162,15 @@ unsigned CountParts(const RowConversion& rows) {
 
 }  // namespace
 
-SortedPairs::SortedPairs(const ExpertsShape& shape, int tile_rows, int columns, Scratch& scratch) {
+SortedPairs::SortedPairs(const ExpertsShape& shape, int tile_rows, int num_slabs, Scratch& scratch) {
   const int64_t groups = std::min<int64_t>(shape.num_experts + shape.shared_slices(), shape.pairs());
   const int64_t num_rows = RoundUp(shape.pairs() + groups * (kRowAlignment - 1), kRowAlignment);
-  const int64_t row_stride = RoundUp(columns, 64);  // Combining discards whole cache lines.
+  const int64_t row_stride = RoundUp(shape.hidden, 64);  // Combining discards whole cache lines.
   most_tiles = shape.pairs() / tile_rows + groups;
-  prepared = {scratch.Take<int>(num_rows), scratch.Take<int>(shape.pairs()), TakeTileList(most_tiles, scratch),
-              tile_rows};
-  rows = {scratch.Take<uint16_t>(num_rows * row_stride), num_rows, row_stride, columns, FloatType::kBf16};
+  prepared = {scratch.Take<int>(num_rows),           scratch.Take<int>(shape.pairs()),
+              TakeTileList(most_tiles, scratch),     tile_rows,
+              scratch.Take<SlabProgress>(num_slabs), num_slabs};
+  rows = {scratch.Take<uint16_t>(num_rows * row_stride), num_rows, row_stride, shape.hidden, FloatType::kBf16};
 }
 
 RowConversion TakeRows(const ExpertsShape& shape, int64_t num_rows, int width, Scratch& scratch) {

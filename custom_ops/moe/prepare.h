@@ -23,15 +23,17 @@ struct PrepareOutputs {
   int* pair_rows;
   TileList tiles;
   int tile_rows;
+  SlabProgress* slabs;
+  int num_slabs;  // 0 unless down goes slab by slab
 };
 
 // The memory of the pairs, sorted by expert.
 struct SortedPairs {
   PrepareOutputs prepared;
   int most_tiles;
-  LinearOutput rows;  // the down product's
+  LinearOutput rows;  // the down product's, which lie slab after slab if there are slabs
 
-  SortedPairs(const ExpertsShape& shape, int tile_rows, int columns, Scratch& scratch);
+  SortedPairs(const ExpertsShape& shape, int tile_rows, int num_slabs, Scratch& scratch);
 };
 
 // The memory of rows in the form that a product of `shape` takes. It lacks its input.

@@ -100,12 +100,12 @@ ScaledRows SortNvfp4Rows(const ExpertsParams& params, const PrepareOutputs& sort
 }  // namespace
 
 void LaunchSm100Experts(const ExpertsParams& params, Scratch& scratch, cudaStream_t stream) {
-  const SortedPairs pairs(params.shape, kSwizzleRows, params.shape.hidden, scratch);
+  const SortedPairs pairs(params.shape, kSwizzleRows, 0, scratch);
   const Tiles tiles{pairs.prepared.tiles, pairs.most_tiles};
   const auto sort = ScalingOf(params.shape.format) == Scaling::kNvfp4 ? SortNvfp4Rows : SortFp8Rows;
   const ScaledRows input = sort(params, pairs.prepared, pairs.rows.rows, tiles, scratch, stream);
   ApplyExperts(params, input, tiles, pairs.rows, scratch, stream);
-  if (scratch.allocated()) LaunchCombine(params, pairs.rows, pairs.prepared.pair_rows, stream);
+  if (scratch.allocated()) LaunchCombine(params, pairs, stream);
 }
 
 void LaunchSm100MaskedExperts(const ExpertsParams& params, const RowGroups& rows, Scratch& scratch,

@@ -104,19 +104,6 @@ def test_scratch_follows_the_pairs(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weight_format", ["fp8", "fp8_channel"])
-def test_slabs_of_columns_give_the_bits_of_whole_rows(gpu, kernels, weight_format):
-    config = MoEConfig(6400, 128, 8, 7, shared_intermediate_size=128, expert_bias=weight_format != "fp8")
-    layer, x = make_layer(config, gpu, weight_format=weight_format), tokens(config, 640).to(gpu)
-    assert kernels.moe_plan(640, 7, 8, 6400, 128, 128, 0, 0, 132)["scratch_bytes"] < 640 * 8 * 6400
-    routing = layer.route(x)
-    parts = [layer.experts(*(each[at : at + 160] for each in (x, *routing))) for at in range(0, 640, 160)]
-    np.testing.assert_array_equal(array(layer.experts(x, *routing)), np.concatenate([array(part) for part in parts]))
-    parts = [array(layer(x[at : at + 160], residual=x[at : at + 160])) for at in range(0, 640, 160)]
-    assert np.median(relative_error(array(layer(x, residual=x)), np.concatenate(parts), -1)) < 2**-8
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_forward_matches_the_reference(gpu, name, count):

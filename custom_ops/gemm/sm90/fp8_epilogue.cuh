@@ -70,6 +70,17 @@ __device__ __forceinline__ void StageChunks(uint8_t* staging, int chunk, uint32_
   cute::SM90_U32x4_STSM_N::copy(upper_first, lower_first, upper_second, lower_second, row);
 }
 
+// Rounds 64 columns of totals, which are 32 for each lane, and writes them as 16 rows.
+template <typename T>
+__device__ __forceinline__ void StageColumns(uint8_t* staging, const float* totals) {
+#pragma unroll
+  for (int chunk = 0; chunk < 8; chunk += 2) {
+    const float* const v = totals + 4 * chunk;
+    StageChunks(staging, chunk, PackPair<T>(v[0], v[1]), PackPair<T>(v[2], v[3]), PackPair<T>(v[4], v[5]),
+                PackPair<T>(v[6], v[7]));
+  }
+}
+
 // Calls `store(row, chunk, 16 bytes)` over the staged rows, eight lanes to a row.
 template <typename Store>
 __device__ __forceinline__ void ForStagedChunks(const uint8_t* staging, int num_rows, const Store& store) {
@@ -243,12 +254,8 @@ struct LinearStore {
   template <typename T>
   __device__ __forceinline__ const uint8_t* Stage(const TileTotals& totals, int half) const {
     uint8_t* const buffers = staging + (num_buffers == 4 ? 2 * half * kStagingBytes : 0);
-#pragma unroll
-    for (int chunk = 0; chunk < 16; chunk += 2) {
-      const float* const v = &totals[half][4 * chunk];
-      StageChunks(buffers + chunk / 8 * kStagingBytes, chunk % 8, PackPair<T>(v[0], v[1]), PackPair<T>(v[2], v[3]),
-                  PackPair<T>(v[4], v[5]), PackPair<T>(v[6], v[7]));
-    }
+    StageColumns<T>(buffers, totals[half]);
+    StageColumns<T>(buffers + kStagingBytes, totals[half] + 32);
     return buffers;
   }
 };

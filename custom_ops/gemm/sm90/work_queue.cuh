@@ -1,4 +1,4 @@
-// What Hopper's two tiled kernels share: their warps' roles, and the queue through which one thread, the scheduler,
+// What Hopper's tiled kernels share: their warps' roles, and the queue through which one thread, the scheduler,
 // hands tiles to the others.
 #pragma once
 
@@ -33,6 +33,14 @@ struct WorkQueue {
     if (threadIdx.x < kQueueSlots) posted[threadIdx.x].init(1), retired[threadIdx.x].init(kWgmmaThreads - 32);
     if (threadIdx.x < kClaimSlots) claimed[threadIdx.x].init(1);
     if (threadIdx.x == 0) wanted.init(1);
+  }
+
+  // Posts the item once `slot` is free, and moves that on.
+  __device__ __forceinline__ void Put(RingCursor& slot, const Item& item) {
+    retired[slot.stage].wait(slot.phase ^ 1);
+    items[slot.stage] = item;
+    posted[slot.stage].arrive();
+    slot.Advance(kQueueSlots);
   }
 };
 
@@ -108,10 +116,7 @@ class QueueWriter {
   __device__ __forceinline__ void Put(const Item& item, bool awaited) {
     if (pending_ > 0 && oldest_.stage == slot_.stage) PublishOldest();
     pending_ += awaited;
-    queue_.retired[slot_.stage].wait(slot_.phase ^ 1);
-    queue_.items[slot_.stage] = item;
-    queue_.posted[slot_.stage].arrive();
-    slot_.Advance(kQueueSlots);
+    queue_.Put(slot_, item);
   }
 
   __device__ __forceinline__ void PublishOldest() {

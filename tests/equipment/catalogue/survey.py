@@ -24,6 +24,7 @@ ONE_DEEP_EXPERT = {"experts": 1, "hidden": 1152, "intermediate": 128}
 FOUR_BITS = "nvfp4", "mxfp4", "int4"
 STRADDLING = {"groups": 8, "width": 320, "hidden": 1152, "packed_weight_scales": False}
 ONE_TOKEN = {"tokens": 1, "dtype": "bfloat16", "num_groups": 1, "shared": 0}
+IN_SLABS = {"hidden": 1024, "intermediate": 256, "experts": 8, "top_k": 1, "num_groups": 1, "shared": 18 * 256}
 # Calls that reach kernels which the seeds seldom do.
 RARE = [
     *each_of("per_token_quant", hidden=[77, 256], dtype=HALVES, ue8m0=[False, True]),
@@ -97,6 +98,7 @@ DEEP = [
     *each_of("flash_mla_with_kvcache-auto", tokens=2, groups=1, keys=600, invariant=[False, True]),
     *each_of("FusedMoE.experts-fp8-auto", tokens=[40, 900], **ONE_DEEP_EXPERT),
     *(each_of(f"FusedMoE.experts-{name}-auto", tokens=40, **ONE_DEEP_EXPERT)[0] for name in ("bf16", "int8", "nvfp4")),
+    *each_of("FusedMoE-fp8_channel-auto", tokens=1500, **IN_SLABS),
     *each_of("FusedMoE.experts-bf16-auto", tokens=300, **ONE_DEEP_EXPERT),
     *each_of("m_grouped_fp8_gemm_nt_masked-auto", groups=2, tokens=300, hidden=1152, expected=[9, 5000], ue8m0=True),
     *each_of("fp8_gemm_nt-auto", tokens=[9, 100], columns=136, hidden=7168),
